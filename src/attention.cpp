@@ -73,6 +73,7 @@ Problem::Problem(const Tensor& q, const Tensor& k, const Tensor& v, Options opti
       v_(v),
       mask_(std::move(options.mask)),
       layout_(options.layout),
+      terms_(options.terms),
       deterministic_(options.deterministic),
       shape_(check_inputs(q, k, v)),
       scale_(check_scale(options.scale, shape_)) {

@@ -10,6 +10,7 @@
 #include "tilewise/error.h"
 #include "tilewise/layout.h"
 #include "tilewise/mask.h"
+#include "tilewise/scores.h"
 #include "tilewise/tensor.h"
 
 namespace tilewise {
@@ -21,6 +22,8 @@ struct Options {
 
   // Gradients have the same bits in every run, and a sequence's output does not depend on the rest of the batch.
   bool deterministic = false;
+
+  ScoreTerms terms;
 };
 
 // The inputs of one call. The constructor checks them, and throws ValueError or TypeError.
@@ -34,6 +37,7 @@ class Problem {
   const Tensor& v() const { return v_; }
   const Mask& mask() const { return mask_; }
   const Layout& layout() const { return layout_; }
+  const ScoreTerms& terms() const { return terms_; }
   bool deterministic() const { return deterministic_; }
   const Shape& shape() const { return shape_; }
   double scale() const { return scale_; }
@@ -44,6 +48,7 @@ class Problem {
   Tensor q_, k_, v_;
   Mask mask_;
   Layout layout_;
+  ScoreTerms terms_;
   bool deterministic_;
   Shape shape_;
   double scale_;
@@ -56,13 +61,20 @@ struct Outputs {
   // [B, H, Sq, 2], float32, contiguous; only `backward` needs it. Each row's (pivot, remainder), such that
   //   weight = exp(|scale| * (sign(scale) * q . k - pivot) - remainder),
   // or (0, -inf) if it sees no key. This is lse in two parts: beside a huge logit, one float loses the remainder.
+  // With a bias, softcap, ALiBi or a gate, weight = exp(score - pivot - remainder). A sink is part of the remainder.
   std::optional<Tensor> normalizers;
+
+  // int64 [4], contiguous: `forward` writes a TileCounts here.
+  std::optional<Tensor> tile_counts;
 };
 
 struct Gradients {
   Tensor d_out;                 // read; like out
   std::optional<Tensor> d_lse;  // read; like lse
   Tensor dq, dk, dv;            // written; shaped and typed like q, k and v
+
+  // Written if given; contiguous, and shaped and typed like their terms.
+  std::optional<Tensor> d_bias, d_sinks, d_alpha, d_delta;
 };
 
 struct Resources {

@@ -1,0 +1,48 @@
+// How score terms read the caller's tensors. Read by NVRTC too.
+#pragma once
+
+#include "mask/geometry.h"
+#include "mask/integers.h"
+
+namespace tilewise::scores {
+
+enum class FloatType : u8 { float32, bfloat16, float16 };
+
+TILEWISE_INLINE float float_with_bits(u32 bits) {
+#ifdef __CUDACC_RTC__
+  return __uint_as_float(bits);
+#else
+  return __builtin_bit_cast(float, bits);
+#endif
+}
+
+TILEWISE_INLINE float widen(u32 bits, FloatType type) {
+  if (type == FloatType::bfloat16) return float_with_bits(bits << 16);
+  const u32 moved = (bits & 0x8000) << 16 | (bits & 0x7FFF) << 13;
+  return (bits & 0x7C00) == 0x7C00 ? float_with_bits(moved | 0x7F800000) : float_with_bits(moved) * 0x1p112F;
+}
+
+// A tensor, read in place as [batch, entry, query, key]; the axes are as for mask::Integers.
+struct Floats {
+  const void* data;
+  i64 stride[4];
+  mask::Divisor heads_per_entry;
+  FloatType type;
+
+  TILEWISE_INLINE i64 offset(int batch, int head, int query, int key) const {
+    return batch * stride[0] + heads_per_entry.into(head) * stride[1] + query * stride[2] + key * stride[3];
+  }
+
+  TILEWISE_INLINE i64 offset(mask::Slice slice, int query, int key) const {
+    return offset(slice.batch, slice.head, slice.first_query + query, slice.first_key + key);
+  }
+
+  TILEWISE_INLINE float at(i64 index) const {
+    if (type == FloatType::float32) return static_cast<const float*>(data)[index];
+    return widen(static_cast<const u16*>(data)[index], type);
+  }
+
+  TILEWISE_INLINE float at(mask::Slice slice, int query, int key) const { return at(offset(slice, query, key)); }
+};
+
+}  // namespace tilewise::scores
