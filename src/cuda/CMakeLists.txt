@@ -34,6 +34,7 @@ target_sources(tilewise PRIVATE
   family.cpp
   module.cpp
   passes.cpp
+  planning.cpp
   schedule.cpp
   staging.cpp
   variant.cpp

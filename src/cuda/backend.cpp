@@ -4,6 +4,7 @@
 
 #include "cuda/compiler.h"
 #include "cuda/passes.h"
+#include "cuda/planning.h"
 
 namespace tilewise::cuda {
 namespace {

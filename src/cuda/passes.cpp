@@ -31,20 +31,7 @@ float* take_whole_lines(Arena& workspace, i64 floats) {
   return static_cast<float*>(std::align(kLineBytes, bytes, start, room));
 }
 
-Grid warp_per(i64 count) { return {ceil_div<i64>(count, kHelperThreads / kWarp), kHelperThreads}; }
-
 }  // namespace
-
-void build_plans(std::span<const mask::Plan> plans, const Stream& stream) {
-  const mask::Program& program = plans.front().program;
-  const TileMaps maps{{plans.front().tiles, plans.back().tiles}, static_cast<int>(plans.size())};
-  const Module module(stream, planning_source(program));
-  constexpr i64 kMostTasks = 1 << 20;  // the rest are looped over
-  const i64 tasks = max(program.digest_tasks, plans.back().tiles.last_strips_size() / kWarp);
-  module.launch("digest_tensors", warp_per(clamp<i64>(tasks, 1, kMostTasks)), &maps, program.leaves.data());
-  module.launch("classify_tiles", {maps.stored_strips(), kHelperThreads}, &maps, program.leaves.data());
-  module.launch("order_strips", warp_per(maps.stored_strips()), &maps);
-}
 
 Workload workload_on_its_gpu(const Problem& problem, Pass pass) {
   return Workload::of(problem, pass, family_for(machine_of(problem)));

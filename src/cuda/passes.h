@@ -8,8 +8,6 @@
 
 namespace tilewise::cuda {
 
-void build_plans(std::span<const mask::Plan> plans, const Stream& stream);
-
 Workload workload_on_its_gpu(const Problem& problem, Pass pass);
 
 class Launches {
