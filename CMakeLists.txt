@@ -34,6 +34,7 @@ add_library(tilewise STATIC
   src/mask/mask.cpp
   src/mask/plan.cpp
   src/mask/survey.cpp
+  src/scores/check.cpp
   src/scores/lower.cpp
   src/tuning/disk_cache.cpp)
 target_include_directories(tilewise PUBLIC include PRIVATE src)

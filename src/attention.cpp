@@ -6,6 +6,7 @@
 #include "backend.h"
 #include "core/checks.h"
 #include "core/text.h"
+#include "scores/check.h"
 
 namespace tilewise {
 namespace {
@@ -48,6 +49,7 @@ std::size_t workspace_bytes(const Call& call, int threads) {
     check_outputs(call.problem, call.outputs);
   } else {
     check_gradients(call.problem, call.outputs, *call.gradients);
+    scores::check_term_gradients(call.problem.terms(), *call.gradients);
   }
   check_resources({.threads = threads}, 0);
   const Backend& backend = serving_backend(call.problem);
@@ -78,6 +80,7 @@ Problem::Problem(const Tensor& q, const Tensor& k, const Tensor& v, Options opti
       shape_(check_inputs(q, k, v)),
       scale_(check_scale(options.scale, shape_)) {
   check_mask(mask_, shape_, device(), layout_);
+  scores::check_terms(*this);
 }
 
 std::optional<std::string> refusal(Device device) {

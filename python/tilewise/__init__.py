@@ -5,6 +5,7 @@ import torch as _torch  # noqa: F401
 
 from tilewise._core import UnsupportedError
 from tilewise._mask import Mask
+from tilewise._terms import Gate
 from tilewise.backends import available_backends
 from tilewise.functional import attention, attention_backward
 from tilewise.masks import (
@@ -22,10 +23,13 @@ from tilewise.masks import (
 )
 from tilewise.merging import merge
 from tilewise.plans import Plan, plan
+from tilewise.tile_counts import TileCounts
 
 __all__ = [
+    "Gate",
     "Mask",
     "Plan",
+    "TileCounts",
     "UnsupportedError",
     "attention",
     "attention_backward",

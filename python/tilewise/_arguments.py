@@ -1,5 +1,6 @@
 """Checks of Python types. Shapes, dtypes, devices and values are the core's to check."""
 
+import numbers
 import operator
 import os
 
@@ -38,6 +39,14 @@ def require_int(name: str, value: object, expected: str = "an int") -> int:
         return operator.index(value)  # type: ignore[arg-type]
     except TypeError:
         raise wrong_type(name, value, expected) from None
+
+
+def require_number(name: str, value: object, expected: str = "a number") -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise wrong_type(name, value, expected)
+    return float(value)
 
 
 def require_position(name: str, value: object, expected: str = "an int") -> int:

@@ -1,44 +1,63 @@
 """The two passes under autograd: a Function in eager mode, and the costlier operators under the compiler."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tilewise._operators import Inputs, backward, backward_op, forward, forward_op
+from tilewise._operators import FIRST_TERM, Inputs, backward, backward_op, forward, forward_op, present
+from tilewise._terms import NO_TERMS, Terms
 from tilewise._tracing import is_tracing
+from tilewise.tile_counts import TileCounts
 
-_NO_GRADIENTS = (None,) * (len(Inputs._fields) - 3)
+_TERM_TENSORS = len(NO_TERMS.tensors)
+_DIFFERENTIABLE_TERMS = len(NO_TERMS.differentiable)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    q, k, v, cu_seqlens, tensors, *ctx.settings = inputs
+def _differentiable(inputs: Inputs) -> tuple[Tensor | None, ...]:
+    return inputs[:3] + inputs.terms.differentiable
+
+
+def _save(ctx: Any, inputs: Inputs, outputs: Sequence[Any]) -> None:
+    q, k, v, cu_seqlens, tensors, *ctx.settings, terms = inputs
+    ctx.term_settings = None if terms is NO_TERMS else terms.settings
     ctx.cu_seqlens_count = len(cu_seqlens)
-    # Saving the lengths and the mask's tensors makes autograd object if they change before the backward pass.
-    ctx.save_for_backward(*output, q, k, v, *cu_seqlens, *tensors)
-    ctx.mark_non_differentiable(output[2])
+    # Saving every tensor makes autograd object if one changes before the backward pass.
+    ctx.save_for_backward(*outputs[:3], q, k, v, *cu_seqlens, *tensors, *(() if terms is NO_TERMS else terms.tensors))
+    ctx.mark_non_differentiable(outputs[2])
     ctx.set_materialize_grads(False)
 
 
-def _backward_arguments(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+def _restore(ctx: Any, d_out: Tensor | None) -> tuple[Tensor, list[Tensor], Inputs]:
+    """d_out, what the forward pass wrote, and its inputs."""
     out, lse, normalizers, q, k, v, *rest = ctx.saved_tensors
+    terms = NO_TERMS
+    if ctx.term_settings is not None:
+        rest, terms = rest[:-_TERM_TENSORS], Terms(*rest[-_TERM_TENSORS:], *ctx.term_settings)
     cu_seqlens, tensors = rest[: ctx.cu_seqlens_count], rest[ctx.cu_seqlens_count :]
-    d_out = torch.zeros_like(out) if d_out is None else d_out
-    return d_out, d_lse, [out, lse, normalizers], q, k, v, cu_seqlens, tensors, *ctx.settings
+    inputs = Inputs._make((q, k, v, cu_seqlens, tensors, *ctx.settings, terms))
+    return torch.zeros_like(out) if d_out is None else d_out, [out, lse, normalizers], inputs
 
 
 class _Attention(torch.autograd.Function):
+    """Autograd does not look inside `inputs`, so their differentiable tensors follow once more."""
+
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        output = forward(*inputs)
-        _save(ctx, inputs, output)
-        return output
+    def forward(ctx: Any, counts_tiles: bool, inputs: Inputs, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+        outputs = forward(counts_tiles, inputs)
+        _save(ctx, inputs, outputs)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients = _FirstDerivative.apply(*_backward_arguments(ctx, *d_outputs[:2]))  # type: ignore[no-untyped-call]
-        return *gradients, *_NO_GRADIENTS
+        d_out, saved, inputs = _restore(ctx, d_outputs[0])
+        arguments = d_out, d_outputs[1], saved, ctx.needs_input_grad[-_DIFFERENTIABLE_TERMS:], inputs
+        if not torch.is_grad_enabled() and forward_ad._current_level < 0:
+            return None, None, *backward(*arguments)
+        sources = d_out, d_outputs[1], *_differentiable(inputs)
+        return None, None, *_FirstDerivative.apply(arguments, *sources)  # type: ignore[no-untyped-call]
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> None:
@@ -49,12 +68,16 @@ class _FirstDerivative(torch.autograd.Function):
     """The backward pass as a node of its own, so that differentiating it is an error and not a silent zero."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        return backward(*arguments)
+    def forward(ctx: Any, arguments: tuple[Any, ...], *_: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(backward(*arguments))
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> None:
         raise NotImplementedError("tilewise.attention has no second derivative")
+
+
+def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    _save(ctx, Inputs.unflattened(inputs[1:]), output)
 
 
 def _no_gradient(argument: object) -> list[None] | None:
@@ -64,35 +87,48 @@ def _no_gradient(argument: object) -> list[None] | None:
     return None
 
 
-def _forward_op_gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
-    arguments = _backward_arguments(ctx, d_out, d_lse)
-    return *backward_op(*arguments), *map(_no_gradient, arguments[-len(_NO_GRADIENTS) :])
+def _forward_op_gradients(ctx: Any, d_outputs: list[Tensor | None]) -> tuple[Any, ...]:
+    d_out, saved, inputs = _restore(ctx, d_outputs[0])
+    flat = inputs.flattened()
+    of_terms = slice(FIRST_TERM, FIRST_TERM + _DIFFERENTIABLE_TERMS)
+    wanted = list(ctx.needs_input_grad[1:][of_terms])
+    found = backward_op(d_out, d_outputs[1], saved, wanted, *flat)
+    gradients: list[Any] = [*found[:3], *map(_no_gradient, flat[3:])]
+    gradients[of_terms] = [found.pop(3) if is_wanted else None for is_wanted in wanted]
+    return None, *gradients
 
 
-forward_op.register_autograd(_forward_op_gradients, setup_context=_save)
+forward_op.register_autograd(_forward_op_gradients, setup_context=_save_for_op)
 
 
 def _may_need_derivatives(inputs: Inputs) -> bool:
     if forward_ad._current_level >= 0:  # a tensor with a tangent need not require a gradient
         return True
-    return torch.is_grad_enabled() and (inputs.q.requires_grad or inputs.k.requires_grad or inputs.v.requires_grad)
+    if not torch.is_grad_enabled():
+        return False
+    if inputs.q.requires_grad or inputs.k.requires_grad or inputs.v.requires_grad:
+        return True
+    return inputs.terms is not NO_TERMS and any(term.requires_grad for term in present(inputs.terms.differentiable))
 
 
-def attend(inputs: Inputs) -> tuple[Tensor, Tensor]:
+def attend(inputs: Inputs, tile_counts: TileCounts | None = None) -> tuple[Tensor, Tensor]:
     """Returns out and lse, through the cheapest route that autograd and the compiler allow."""
+    counts_tiles = tile_counts is not None
     if is_tracing():
-        out, lse, _ = forward_op(*inputs)
+        outputs = forward_op(counts_tiles, *inputs.flattened())
     elif _may_need_derivatives(inputs):
-        out, lse, _ = _Attention.apply(*inputs)  # type: ignore[no-untyped-call]
+        outputs = _Attention.apply(counts_tiles, inputs, *_differentiable(inputs))  # type: ignore[no-untyped-call]
     else:
-        out, lse, _ = forward(*inputs)
-    return out, lse
+        outputs = forward(counts_tiles, inputs)
+    if tile_counts is not None:
+        tile_counts._add(outputs[3])
+    return outputs[0], outputs[1]
 
 
-def differentiate(
-    d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, inputs: Inputs
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns dq, dk and dv, unseen by autograd."""
+def differentiate(d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, inputs: Inputs) -> list[Tensor]:
+    """Returns dq, dk, dv and the gradient of each differentiable term that is there, unseen by autograd."""
+    wanted = [term is not None for term in inputs.terms.differentiable]
     with torch.no_grad():
-        dq, dk, dv = (backward_op if is_tracing() else backward)(d_out, d_lse, [out, lse], *inputs)
-    return dq, dk, dv
+        if is_tracing():
+            return list(backward_op(d_out, d_lse, [out, lse], wanted, *inputs.flattened()))
+        return present(backward(d_out, d_lse, [out, lse], wanted, inputs))

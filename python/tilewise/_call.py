@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from tilewise import _core
 from tilewise._arguments import checks_gpu_indices
 from tilewise._layout import Layout, Shape
 from tilewise._mask import Mask
+from tilewise._terms import NO_TERMS, Terms
 
 
 class Call:
@@ -26,10 +28,11 @@ class Call:
         layout: Layout,
         scale: float | None = None,
         deterministic: bool = False,
+        terms: Terms = NO_TERMS,
     ) -> None:
-        self.q, self.k, self.v, self.mask, self.layout = q, k, v, mask, layout
+        self.q, self.k, self.v, self.mask, self.layout, self.terms = q, k, v, mask, layout, terms
         deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-        self.problem = _core.Problem(q, k, v, mask, layout, scale, deterministic)
+        self.problem = _core.Problem(q, k, v, mask, layout, scale, deterministic, None if terms is NO_TERMS else terms)
         if (layout.cu_seqlens or (mask is not None and mask.tensors)) and q.is_cuda and checks_gpu_indices():
             _core.HostMask(None if mask is None else mask.to("cpu"), Shape.of(q, k), layout.on_cpu()).check()
 
@@ -42,15 +45,17 @@ class Outputs(NamedTuple):
     out: Tensor
     lse: Tensor
     normalizers: Tensor  # what the backward pass needs of each row; see include/tilewise/attention.h
+    tile_counts: Tensor | None = None
 
     @staticmethod
-    def empty(q: Tensor, v: Tensor) -> Outputs:
+    def empty(q: Tensor, v: Tensor, counts_tiles: bool) -> Outputs:
         batch, queries, heads, _ = q.shape
         sums = dtype_of_sums(q.dtype)
         return Outputs(
             q.new_empty((batch, queries, heads, v.shape[3])),
             q.new_empty((batch, heads, queries), dtype=sums),
             q.new_empty((batch, heads, queries, 2), dtype=sums),
+            q.new_empty(4, dtype=torch.int64) if counts_tiles else None,
         )
 
 
@@ -78,7 +83,13 @@ class Gradients(NamedTuple):
     dq: Tensor
     dk: Tensor
     dv: Tensor
+    d_bias: Tensor | None = None
+    d_sinks: Tensor | None = None
+    d_alpha: Tensor | None = None
+    d_delta: Tensor | None = None
 
     @staticmethod
-    def empty(q: Tensor, k: Tensor, v: Tensor) -> Gradients:
-        return Gradients(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape))
+    def empty(q: Tensor, k: Tensor, v: Tensor, terms: Terms, wanted: Sequence[bool]) -> Gradients:
+        pairs = zip(terms.differentiable, wanted, strict=True)
+        of_terms = [term.new_empty(term.shape) if is_wanted and term is not None else None for term, is_wanted in pairs]
+        return Gradients(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), *of_terms)

@@ -6,10 +6,11 @@ from torch import Tensor
 
 from tilewise._layout import Layout, Shape
 from tilewise._mask import Mask
+from tilewise._terms import Terms
 
 _Allocate = Callable[[int], Tensor]
-_Outputs = tuple[Tensor, Tensor, Tensor | None]  # out, lse, normalizers
-_Gradients = tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor]  # d_out, d_lse, dq, dk, dv
+_Outputs = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # out, lse, normalizers, tile_counts
+_Gradients = tuple[Tensor | None, ...]  # d_out, d_lse, dq, dk, dv, d_bias, d_sinks, d_alpha, d_delta
 
 class UnsupportedError(NotImplementedError): ...
 
@@ -23,6 +24,7 @@ class Problem:
         layout: Layout,
         scale: float | None,
         deterministic: bool,
+        terms: Terms | None,
     ) -> None: ...
     @property
     def scale(self) -> float: ...

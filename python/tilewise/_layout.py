@@ -66,6 +66,12 @@ class Layout(NamedTuple):
             spans = [Span(None, slice(0, shape.queries), slice(0, shape.keys))]
         return [span for span in spans if shape.batch and shape.heads and all(span.lengths)]
 
+    def unpadded_queries(self, shape: Shape) -> int:
+        """How many rows belong to a sequence. Reading packed lengths waits for their GPU."""
+        if not self.cu_seqlens:
+            return shape.queries
+        return max((tokens.stop for tokens in _slices(self.cu_seqlens[0], shape.queries)), default=0)
+
 
 BATCHED = Layout()
 

@@ -177,7 +177,11 @@ def require_mask(name: str, value: object) -> Mask:
 
 def _require_dense(name: str, keep: Tensor) -> Mask:
     if keep.dtype != torch.bool:
-        advice = "for an additive mask, pass `mask == 0`" if keep.is_floating_point() else "pass `mask != 0`"
+        advice = (
+            "for an additive mask, pass `mask == 0`, or pass it as `bias`"
+            if keep.is_floating_point()
+            else "pass `mask != 0`"
+        )
         raise wrong_type(name, keep, f"a bool tensor, True where a key is visible ({advice}), or a tilewise mask")
     if keep.dim() != 4:
         raise ValueError(

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Literal, overload
 
 from torch import Tensor
 
-from tilewise._arguments import require_bool, require_like, wrong_type
+from tilewise._arguments import require_bool, require_like, require_number, wrong_type
 from tilewise._autograd import attend, differentiate
 from tilewise._call import dtype_of_sums
 from tilewise._layout import Layout, Shape, require_layout, require_tokens
 from tilewise._mask import Deferred, MaskLike, require_mask
-from tilewise._operators import Inputs
+from tilewise._operators import Inputs, present
+from tilewise._terms import Gate, require_terms
+from tilewise.tile_counts import TileCounts
 
 
 @overload
@@ -22,11 +23,20 @@ def attention(
     v: Tensor,
     *,
     mask: MaskLike | None = ...,
+    bias: Tensor | None = ...,
     scale: float | None = ...,
+    softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    sinks: Tensor | None = ...,
+    gate: Gate | None = ...,
+    skip_threshold: float | None = ...,
+    dropout: float = ...,
+    dropout_seed: int | Tensor | None = ...,
     cu_seqlens_q: Tensor | None = ...,
     cu_seqlens_k: Tensor | None = ...,
     q_offset: int | None = ...,
     k_offset: int | None = ...,
+    tile_counts: TileCounts | None = ...,
     return_lse: Literal[False] = ...,
     deterministic: bool = ...,
     backend: str = ...,
@@ -40,11 +50,20 @@ def attention(
     v: Tensor,
     *,
     mask: MaskLike | None = ...,
+    bias: Tensor | None = ...,
     scale: float | None = ...,
+    softcap: float | None = ...,
+    alibi_slopes: Tensor | None = ...,
+    sinks: Tensor | None = ...,
+    gate: Gate | None = ...,
+    skip_threshold: float | None = ...,
+    dropout: float = ...,
+    dropout_seed: int | Tensor | None = ...,
     cu_seqlens_q: Tensor | None = ...,
     cu_seqlens_k: Tensor | None = ...,
     q_offset: int | None = ...,
     k_offset: int | None = ...,
+    tile_counts: TileCounts | None = ...,
     return_lse: Literal[True],
     deterministic: bool = ...,
     backend: str = ...,
@@ -57,16 +76,32 @@ def attention(
     v: Tensor,
     *,
     mask: MaskLike | None = None,
+    bias: Tensor | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    gate: Gate | None = None,
+    skip_threshold: float | None = None,
+    dropout: float = 0.0,
+    dropout_seed: int | Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     q_offset: int | None = None,
     k_offset: int | None = None,
+    tile_counts: TileCounts | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
     backend: str = "auto",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale * q k^T) v over the keys that `mask` leaves visible. A row with none gives zeros.
+
+    With every term, and d = i + Sk - Sq - j, the logits are
+
+        s = scale * (q_i . k_j + g(alpha_i * delta_j))
+        s = softcap * tanh(s / softcap) + bias_ij - alibi_slope * |d|
+
+    A term's tensors are float32 or of q's dtype. Gradients flow to the bias, the sinks and the gate.
 
     Args:
         q: [B, Sq, H, D].
@@ -74,11 +109,22 @@ def attention(
         v: [B, Sk, Hkv, Dv].
         mask: a mask, a plan, a bool tensor [B|1, H|Hkv|1, Sq|1, Sk|1] or a FlexAttention BlockMask. None leaves every
             key visible. A plan brings its own cu_seqlens or offsets.
+        bias: [B|1, H|Hkv|1, Sq|1, Sk|1], never expanded; -inf hides an element. Packed, [1, H|Hkv|1, total|1, total|1].
         scale: any finite number; D ** -0.5 by default.
+        softcap: a positive number.
+        alibi_slopes: [H], or [B, H] with a row for each sequence.
+        sinks: [H], one more logit in each row's sum, which has no value.
+        gate: a `Gate`.
+        skip_threshold: lets both passes drop an element whose weight is below skip_threshold / n, where n is the
+            number of keys at d >= 0 under a causal mask, and Sk otherwise.
+        dropout: the probability of dropping a weight after the softmax. The rest are scaled by 1 / (1 - dropout).
+        dropout_seed: an int, or an int64 tensor of one element on q's device. By default that device's generator draws
+            one. With the sequence, the head and the two positions, it decides which weights are dropped.
         cu_seqlens_q, cu_seqlens_k: integers [B + 1], where each packed sequence starts and the last one ends. All
             tensors then lack the batch dim: q is [total, H, D] and lse [H, total]. Later rows get zeros.
         q_offset, k_offset: where q and k start in the longer sequence that they are slices of; one alone leaves the
             other 0. Masks keep that sequence's size and positions, and d = i - j.
+        tile_counts: a `TileCounts`, to which the forward pass adds what the two thresholds skipped.
         return_lse: also return the natural log of each row's sum, float32 [B, H, Sq]. Gradients flow through it.
         deterministic: gradients have the same bits in every run, and a sequence's output does not depend on its batch.
             `torch.use_deterministic_algorithms` also sets it.
@@ -88,9 +134,12 @@ def attention(
         out [B, Sq, H, Dv], or (out, lse).
     """
     require_bool("return_lse", return_lse)
+    if tile_counts is not None and not isinstance(tile_counts, TileCounts):
+        raise wrong_type("tile_counts", tile_counts, "a tw.TileCounts() or None")
     layout = require_layout(cu_seqlens_q, cu_seqlens_k, q_offset, k_offset)
-    inputs = _require_inputs(q, k, v, mask, layout, scale, deterministic, backend)
-    out, lse = attend(inputs)
+    terms = bias, softcap, alibi_slopes, sinks, gate, skip_threshold, dropout, dropout_seed
+    inputs = _require_inputs(q, k, v, mask, layout, scale, terms, deterministic, backend)
+    out, lse = attend(inputs, tile_counts)
     if inputs.cu_seqlens:
         return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
     return (out, lse) if return_lse else out
@@ -106,15 +155,26 @@ def attention_backward(
     *,
     d_lse: Tensor | None = None,
     mask: MaskLike | None = None,
+    bias: Tensor | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    gate: Gate | None = None,
+    skip_threshold: float | None = None,
+    dropout: float = 0.0,
+    dropout_seed: int | Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     q_offset: int | None = None,
     k_offset: int | None = None,
     deterministic: bool = False,
     backend: str = "auto",
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """The gradients (dq, dk, dv) of `attention`, without autograd. The other arguments are those of that call.
+
+    Those of the bias, the sinks, alpha and delta follow in this order, for the terms that are given. Dropout needs the
+    `dropout_seed` that the forward call was given.
 
     `out` and `lse` may be merged over more keys than k holds, as in ring attention: dk and dv are then those of these
     keys, and dq is their share of the sum. `d_out` is like out, and `d_lse`, if any, like lse.
@@ -124,7 +184,10 @@ def attention_backward(
     keeps lse in two parts.
     """
     layout = require_layout(cu_seqlens_q, cu_seqlens_k, q_offset, k_offset)
-    inputs = _require_inputs(q, k, v, mask, layout, scale, deterministic, backend)
+    terms = bias, softcap, alibi_slopes, sinks, gate, skip_threshold, dropout, dropout_seed
+    inputs = _require_inputs(q, k, v, mask, layout, scale, terms, deterministic, backend)
+    if dropout and dropout_seed is None:
+        raise ValueError("dropout_seed is None; expected the seed that was also passed to the forward call")
     *batch, queries, heads, _ = q.shape
 
     def like_out(name: str, value: object) -> Tensor:
@@ -136,8 +199,10 @@ def attention_backward(
         return tensor if batch else tensor.unsqueeze(0)
 
     d_lse = None if d_lse is None else like_lse("d_lse", d_lse)
-    dq, dk, dv = differentiate(like_out("d_out", d_out), d_lse, like_out("out", out), like_lse("lse", lse), inputs)
-    return (dq, dk, dv) if batch else (dq.squeeze(0), dk.squeeze(0), dv.squeeze(0))
+    gradients = differentiate(like_out("d_out", d_out), d_lse, like_out("out", out), like_lse("lse", lse), inputs)
+    given = present([q, k, v, bias, sinks, *(() if gate is None else (gate.alpha, gate.delta))])
+    pairs = zip(gradients, given, strict=True)
+    return tuple([gradient if gradient.dim() == x.dim() else gradient.squeeze(0) for gradient, x in pairs])
 
 
 def _require_inputs(
@@ -147,11 +212,12 @@ def _require_inputs(
     mask: MaskLike | None,
     layout: Layout,
     scale: float | None,
+    terms: tuple[object, ...],
     deterministic: bool,
     backend: str,
 ) -> Inputs:
-    if scale is not None and (isinstance(scale, bool) or not isinstance(scale, numbers.Real)):
-        raise wrong_type("scale", scale, "a number or None")
+    """`terms` are the arguments of `require_terms`."""
+    scale = None if scale is None else require_number("scale", scale, "a number or None")
     if not isinstance(backend, str):
         raise wrong_type("backend", backend, "a name, such as 'auto'")
     require_bool("deterministic", deterministic)
@@ -162,5 +228,5 @@ def _require_inputs(
     if mask is not None and (mask._pins or isinstance(mask, Deferred)):
         mask = mask._evaluated(Shape.of(q, k), layout, q.device)
     parts = ([], "", []) if mask is None else (list(mask.tensors), mask.program, list(mask.ints))
-    scale = None if scale is None else float(scale)
-    return Inputs(q, k, v, list(layout.cu_seqlens), *parts, list(layout.offsets), scale, deterministic, backend)
+    settings = list(layout.offsets), scale, deterministic, backend
+    return Inputs(q, k, v, list(layout.cu_seqlens), *parts, *settings, require_terms(q, layout, *terms))

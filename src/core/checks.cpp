@@ -10,10 +10,6 @@
 namespace tilewise {
 namespace {
 
-void check_dtype(std::string_view name, const Tensor& tensor, DType dtype) {
-  if (tensor.dtype != dtype) throw TypeError(concat(name, " has dtype ", tensor.dtype, "; expected ", dtype));
-}
-
 void check_input(std::string_view name, const Tensor& tensor, std::string_view layout, const Tensor& q) {
   if (tensor.rank != 4) throw ValueError(concat(name, " has shape ", shape_of(tensor), "; expected ", layout));
   if (tensor.dtype != q.dtype) {
@@ -42,7 +38,7 @@ void check_rows(std::string_view name, const Tensor& tensor, const Problem& prob
   check_shape(name, tensor, axes);
   check_dtype(name, tensor, DType::float32);
   check_device(name, tensor, problem.device());
-  if (!tensor.is_contiguous()) throw ValueError(concat(name, " has gaps or is transposed; expected it contiguous"));
+  check_contiguous(name, tensor);
 }
 
 void check_like_out(std::string_view name, const Tensor& tensor, const Problem& problem) {
@@ -76,6 +72,14 @@ void check_shape(std::string_view name, const Tensor& tensor, std::initializer_l
     if (const auto least = axis.or_at_least) sizes += concat(separator, *least, " or more");
   }
   throw ValueError(concat(name, " has shape ", shape_of(tensor), "; expected [", names, "] = [", sizes, "]"));
+}
+
+void check_dtype(std::string_view name, const Tensor& tensor, DType dtype) {
+  if (tensor.dtype != dtype) throw TypeError(concat(name, " has dtype ", tensor.dtype, "; expected ", dtype));
+}
+
+void check_contiguous(std::string_view name, const Tensor& tensor) {
+  if (!tensor.is_contiguous()) throw ValueError(concat(name, " has gaps or is transposed; expected it contiguous"));
 }
 
 void check_device(std::string_view name, const Tensor& tensor, Device device) {
@@ -127,6 +131,12 @@ void check_outputs(const Problem& problem, const Outputs& outputs) {
   if (outputs.normalizers) {
     check_rows("normalizers", *outputs.normalizers, problem,
                {{"B", {shape.batch}}, {"H", {shape.heads}}, {"Sq", {shape.queries}}, {"2", {2}}});
+  }
+  if (const auto& counts = outputs.tile_counts) {
+    check_shape("tile_counts", *counts, {{"4", {4}}});
+    check_dtype("tile_counts", *counts, DType::int64);
+    check_device("tile_counts", *counts, problem.device());
+    check_contiguous("tile_counts", *counts);
   }
 }
 

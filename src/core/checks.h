@@ -33,6 +33,8 @@ struct Axis {
 };
 
 void check_shape(std::string_view name, const Tensor& tensor, std::initializer_list<Axis> axes);
+void check_dtype(std::string_view name, const Tensor& tensor, DType dtype);
+void check_contiguous(std::string_view name, const Tensor& tensor);
 void check_device(std::string_view name, const Tensor& tensor, Device device);
 
 Shape check_inputs(const Tensor& q, const Tensor& k, const Tensor& v);

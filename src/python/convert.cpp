@@ -1,5 +1,6 @@
 #include "python/convert.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
 #include <vector>
@@ -167,6 +168,24 @@ Layout to_layout(nb::handle layout) {
 Shape to_shape(nb::handle shape) {
   const auto size = [&](int axis) { return nb::cast<int>(shape[axis]); };
   return {size(0), size(1), size(2), size(3), size(4)};
+}
+
+ScoreTerms to_terms(nb::handle terms) {
+  if (terms.is_none()) return {};
+  const auto tensor = [&](const char* name) { return to_optional_tensor(name, terms.attr(name)); };
+  const auto number = [&](const char* name) { return nb::cast<std::optional<double>>(terms.attr(name)); };
+  ScoreTerms result{.bias = tensor("bias"),
+                    .softcap = number("softcap"),
+                    .alibi_slopes = tensor("alibi_slopes"),
+                    .sinks = tensor("sinks"),
+                    .skip_threshold = number("skip_threshold")};
+  if (const nb::object alpha = terms.attr("alpha"); !alpha.is_none()) {
+    const bool is_identity = nb::cast<std::string_view>(terms.attr("gate_activation")) == "identity";
+    result.gate = {to_tensor("gate: alpha", alpha), to_tensor("gate: delta", terms.attr("delta")),
+                   is_identity ? Gate::Activation::identity : Gate::Activation::logsigmoid, number("gate_threshold")};
+  }
+  if (const auto seed = tensor("dropout_seed")) result.dropout = {nb::cast<double>(terms.attr("dropout")), *seed};
+  return result;
 }
 
 Mask to_mask(nb::handle mask, const Extent& extent) {

@@ -18,6 +18,9 @@ std::optional<Tensor> to_optional_tensor(std::string_view name, nanobind::handle
 Layout to_layout(nanobind::handle layout);
 Shape to_shape(nanobind::handle shape);
 
+// From tilewise._terms' Terms, or None for none.
+ScoreTerms to_terms(nanobind::handle terms);
+
 // From a tilewise.Mask, or None for no mask, for a call of this extent.
 Mask to_mask(nanobind::handle mask, const Extent& extent);
 

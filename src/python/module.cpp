@@ -36,19 +36,28 @@ nb::object with_workspace(std::size_t bytes, const nb::callable& allocate, std::
 }
 
 Outputs to_outputs(const nb::tuple& outputs) {
-  return {to_tensor("out", outputs[0]), to_tensor("lse", outputs[1]), to_optional_tensor("normalizers", outputs[2])};
+  return {to_tensor("out", outputs[0]), to_tensor("lse", outputs[1]), to_optional_tensor("normalizers", outputs[2]),
+          to_optional_tensor("tile_counts", outputs[3])};
 }
 
 Gradients to_gradients(const nb::tuple& gradients) {
-  return {to_tensor("d_out", gradients[0]), to_optional_tensor("d_lse", gradients[1]), to_tensor("dq", gradients[2]),
-          to_tensor("dk", gradients[3]), to_tensor("dv", gradients[4])};
+  return {to_tensor("d_out", gradients[0]),
+          to_optional_tensor("d_lse", gradients[1]),
+          to_tensor("dq", gradients[2]),
+          to_tensor("dk", gradients[3]),
+          to_tensor("dv", gradients[4]),
+          to_optional_tensor("d_bias", gradients[5]),
+          to_optional_tensor("d_sinks", gradients[6]),
+          to_optional_tensor("d_alpha", gradients[7]),
+          to_optional_tensor("d_delta", gradients[8])};
 }
 
 void make_problem(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::handle mask, nb::handle layout,
-                  std::optional<double> scale, bool deterministic) {
+                  std::optional<double> scale, bool deterministic, nb::handle terms) {
   const std::array inputs{to_tensor("q", q), to_tensor("k", k), to_tensor("v", v)};
   const Shape lengths{.queries = static_cast<int>(inputs[0].shape[1]), .keys = static_cast<int>(inputs[1].shape[1])};
-  Options options{.scale = scale, .layout = to_layout(layout), .deterministic = deterministic};
+  Options options{
+      .scale = scale, .layout = to_layout(layout), .deterministic = deterministic, .terms = to_terms(terms)};
   options.mask = to_mask(mask, Extent::of(lengths, options.layout));
   new (self) Problem{inputs[0], inputs[1], inputs[2], std::move(options)};
 }
@@ -140,7 +149,7 @@ void define(nb::module_& module) {
 
   nb::class_<Problem>(module, "Problem")
       .def("__init__", make_problem, nb::arg("q"), nb::arg("k"), nb::arg("v"), nb::arg("mask").none(),
-           nb::arg("layout"), nb::arg("scale").none(), nb::arg("deterministic"))
+           nb::arg("layout"), nb::arg("scale").none(), nb::arg("deterministic"), nb::arg("terms").none())
       .def_prop_ro("scale", &Problem::scale)
       .def("refusal", [](const Problem& problem) { return refusal(problem); })
       .def("forward", run_forward)

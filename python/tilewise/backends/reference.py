@@ -6,9 +6,9 @@ import math
 import torch
 from torch import Tensor
 
-from tilewise import _predicates
-from tilewise._call import Call, Gradients, Outputs, Saved, dtype_of_sums
+from tilewise._call import Call, Gradients, Outputs, Saved
 from tilewise._layout import Shape, Span
+from tilewise.backends._scores import Scores, pivot_factor
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -17,67 +17,47 @@ def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager
     return torch.autocast(device.type, enabled=False)
 
 
-def _by_head(x: Tensor, tokens: slice, heads: int) -> Tensor:
-    """Some tokens of [B, S, H|Hkv, D] as [B, H, tokens, D], in the precision of sums."""
-    return x[:, tokens].transpose(1, 2).to(dtype_of_sums(x.dtype)).repeat_interleave(heads // x.shape[2], dim=1)
-
-
-def _exponents(call: Call, span: Span, pivot: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Each logit less its row's pivot, -inf where hidden, and the pivots: by default the largest scores."""
-    heads, scale = call.q.shape[2], call.problem.scale
-    scores = _by_head(call.q, span.queries, heads) @ _by_head(call.k, span.keys, heads).mT * math.copysign(1, scale)
-    hidden = scores.new_zeros((), dtype=torch.bool)
-    if call.mask is not None:
-        hidden = ~_predicates.visible(call.mask, heads, span, call.layout.offsets, call.q.device)
-    if pivot is None:
-        pivot = scores.masked_fill(hidden, -math.inf).amax(-1)
-        pivot = pivot.masked_fill(pivot == -math.inf, 0)
-    return ((scores - pivot[..., None]) * abs(scale)).masked_fill(hidden, -math.inf), pivot
-
-
 def _weights(exponents: Tensor, remainder: Tensor) -> Tensor:
-    return (exponents - remainder[..., None]).exp().masked_fill(remainder[..., None] == -math.inf, 0)
+    return (exponents - remainder).exp().masked_fill(remainder == -math.inf, 0)
 
 
 def _forward(call: Call, span: Span, outputs: Outputs) -> None:
-    exponents, pivot = _exponents(call, span)
+    scores = Scores(call, span)
+    pivot = scores.values.masked_fill(scores.hidden, -math.inf).amax(-1)
+    pivot = pivot.masked_fill(pivot == -math.inf, 0)
+    exponents, pivot_logit = scores.exponents(pivot), pivot * pivot_factor(call)
     remainder = exponents.logsumexp(-1)
-    out = _weights(exponents, remainder) @ _by_head(call.v, span.keys, call.q.shape[2])
+    lse = pivot_logit + remainder
+    if call.terms.sinks is not None:
+        sinks = call.terms.sinks[:, None].to(lse.dtype)
+        lse, remainder = lse.logaddexp(sinks), remainder.logaddexp(sinks - pivot_logit)
+    out = (_weights(exponents, remainder[..., None]) * scores.dropout_factors()) @ scores.of_keys(call.v)
     outputs.out[:, span.queries] = out.transpose(1, 2)
-    outputs.lse[:, :, span.queries] = pivot * abs(call.problem.scale) + remainder
+    outputs.lse[:, :, span.queries] = lse
     outputs.normalizers[:, :, span.queries] = torch.stack([pivot, remainder], dim=-1)
 
 
 def _backward(
-    call: Call,
-    span: Span,
-    normalizers: Tensor,
-    out: Tensor | None,
-    d_out: Tensor,
-    d_lse: Tensor | None,
-    into: Gradients,
+    call: Call, span: Span, normalizers: Tensor, out: Tensor | None, d_out: Tensor, row_sums: Tensor, into: Gradients
 ) -> None:
-    heads, kv_heads = call.q.shape[2], call.k.shape[2]
-    q, d_out = (_by_head(x, span.queries, heads) for x in (call.q, d_out))
-    k, v = (_by_head(x, span.keys, heads) for x in (call.k, call.v))
+    """`row_sums` arrive as -d_lse, and gain d_out . out."""
+    scores = Scores(call, span)
+    d_out, factors, row_sums = scores.of_queries(d_out), scores.dropout_factors(), row_sums[:, :, span.queries]
     pivot, remainder = normalizers[:, :, span.queries].unbind(-1)
+    weights = _weights(scores.exponents(pivot), remainder[..., None])
+    d_weights = d_out @ scores.of_keys(call.v).mT * factors
+    row_sums += (weights * d_weights if out is None else d_out * scores.of_queries(out)).sum(-1)
+    into.dv[:, span.keys] = scores.to_keys((weights * factors).mT @ d_out)
+    scores.differentiate(weights * (d_weights - row_sums[..., None]), into)
 
-    def sum_groups(x: Tensor) -> Tensor:
-        return torch.unflatten(x, 1, (kv_heads, heads // kv_heads)).sum(2).transpose(1, 2)
 
-    weights = _weights(_exponents(call, span, pivot)[0], remainder)
-    d_weights = d_out @ v.mT
-    row_sums = (weights * d_weights if out is None else d_out * _by_head(out, span.queries, heads)).sum(-1)
-    if d_lse is not None:
-        row_sums -= d_lse[:, :, span.queries]
-    d_scores = weights * (d_weights - row_sums[..., None]) * call.problem.scale
-    into.dq[:, span.queries] = (d_scores @ k).transpose(1, 2)
-    into.dk[:, span.keys] = sum_groups(d_scores.mT @ q)
-    into.dv[:, span.keys] = sum_groups(weights.mT @ d_out)
+def _sink_gradients(sinks: Tensor, lse: Tensor, row_sums: Tensor) -> Tensor:
+    shares = (sinks[:, None].to(lse.dtype) - lse).exp()
+    return -(shares * row_sums).masked_fill(lse == -math.inf, 0).sum((0, 2))
 
 
 class ReferenceBackend:
-    """It takes packed sequences one at a time, so that not even a NaN passes between them."""
+    """It takes packed sequences one at a time, so that not even a NaN passes between them. Thresholds drop nothing."""
 
     def is_available(self) -> bool:
         return True
@@ -86,19 +66,33 @@ class ReferenceBackend:
         return None
 
     def forward(self, call: Call, outputs: Outputs) -> None:
+        shape = Shape.of(call.q, call.k)
+        # First as if no row saw a key.
         outputs.out.zero_()
         outputs.lse.fill_(-math.inf)
-        outputs.normalizers[..., 0], outputs.normalizers[..., 1] = 0, -math.inf
+        if call.terms.sinks is not None:
+            outputs.lse[:, :, : call.layout.unpadded_queries(shape)] = call.terms.sinks[:, None]
+        outputs.normalizers[..., 0], outputs.normalizers[..., 1] = 0, outputs.lse
+        if outputs.tile_counts is not None:
+            outputs.tile_counts.zero_()
         with _without_autocast(call.q.device):
-            for span in call.layout.spans(Shape.of(call.q, call.k)):
+            for span in call.layout.spans(shape):
                 _forward(call, span, outputs)
 
     def backward(self, call: Call, saved: Saved, d_out: Tensor, d_lse: Tensor | None, into: Gradients) -> None:
         for gradient in into:
-            gradient.zero_()
-        normalizers = saved.completed().normalizers
+            if gradient is not None:
+                gradient.zero_()
+        _, lse, normalizers, _ = saved.completed()
         # `out` has been rounded, so it is read only where it may know of keys that this call lacks.
         out = saved.out if saved.normalizers is None else None
+        row_sums = torch.zeros_like(lse) if d_lse is None else -d_lse
+        # Several sequences may add to one element of a bias, which is still rounded once.
+        d_bias = None if into.d_bias is None else into.d_bias.to(lse.dtype)
         with _without_autocast(call.q.device):
             for span in call.layout.spans(Shape.of(call.q, call.k)):
-                _backward(call, span, normalizers, out, d_out, d_lse, into)
+                _backward(call, span, normalizers, out, d_out, row_sums, into._replace(d_bias=d_bias))
+        if into.d_bias is not None and d_bias is not None:
+            into.d_bias.copy_(d_bias)
+        if into.d_sinks is not None and call.terms.sinks is not None:
+            into.d_sinks.copy_(_sink_gradients(call.terms.sinks, lse, row_sums))
