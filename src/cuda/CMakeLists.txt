@@ -37,6 +37,7 @@ target_sources(tilewise PRIVATE
   planning.cpp
   schedule.cpp
   staging.cpp
+  term_sums.cpp
   variant.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
 target_link_libraries(tilewise PRIVATE ${CMAKE_DL_LIBS})

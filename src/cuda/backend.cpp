@@ -28,6 +28,11 @@ class CudaBackend final : public Backend {
     if (const int dim = max(shape.head_dim, shape.value_dim); dim > kMaxHeadDim) {
       return concat("the head dim is ", dim, "; the GPU kernels take up to ", kMaxHeadDim);
     }
+    if (const auto& bias = problem.terms().bias; bias && bias->shape[2] > 1 && bias->shape[3] > 1) {
+      if (const i64 stride = max(std::abs(bias->strides[2]), std::abs(bias->strides[3])); stride > kMaxLength) {
+        return concat("bias has a stride of ", stride, " between tokens; the GPU kernels take up to ", kMaxLength);
+      }
+    }
     // The strips of both passes are numbered together, in 31 bits.
     const auto& packing = problem.layout().packing;
     const i64 strips =

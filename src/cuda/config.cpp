@@ -4,6 +4,8 @@
 #include <array>
 #include <span>
 
+#include "scores/lower.h"
+
 namespace tilewise::cuda {
 namespace {
 
@@ -26,11 +28,19 @@ Sweep with_head_dims(const Workload& workload) {
   // Hopper's dQ comes in squares of 64, and the sm80 backward pass has one code for dK and dV.
   if (dim == 96 && hopper && !forward) dim = 128;
   const bool narrow_values = dim == 192 && shape.value_dim <= 128 && (hopper || forward);
-  return {.family = workload.family, .head_dim = dim, .value_dim = narrow_values ? 128 : dim};
+  return {.family = workload.family, .head_dim = dim, .value_dim = narrow_values ? 128 : dim, .terms = workload.terms};
 }
 
 // Masks in general get tiles that divide the usual blocks of 128 x 128. Others pay only under a wide band.
 TileShape hopper_forward_tile(const Workload& workload, const Sweep& sweep) {
+  const Terms& terms = workload.terms;
+  // Unless it is fetched in 16-bit pairs, a bias takes as many registers as the scores.
+  if (terms.kinds.bias == scores::Bias::per_element && (terms.wide_bias || !terms.bias_in_pairs)) return {128, 64};
+  // A bias for each token and a threshold take next to none, but at the other head dims, shared memory is short.
+  const scores::Kinds& kinds = terms.kinds;
+  const bool are_light = kinds.bias != scores::Bias::per_element && kinds.gate == scores::Gate::none &&
+                         !kinds.softcap && !kinds.alibi && !kinds.dropout;
+  if (has_tile_terms(kinds) && !(are_light && sweep.head_dim == 128)) return {128, sweep.value_dim <= 128 ? 128 : 64};
   // Packed sequences may all be short, and their total must not decide which kernel is compiled.
   const int band_width = workload.packed ? 0 : workload.band_width;
   // At small head dims softmax takes as long as the products, and a third warpgroup keeps the tensor cores busy.
@@ -95,20 +105,63 @@ constexpr std::array<Choice, 4> kSm86Backward{{
     {256, {32, 32}, 4, 1, 1},
 }};
 
-std::span<const Choice> choices_for(Family family, Pass pass) {
-  if (family == Family::sm80) return pass == Pass::forward ? std::span<const Choice>(kSm80Forward) : kSm80Backward;
-  return pass == Pass::forward ? kSm86Forward : kSm86Backward;
+// Score terms take registers and shared memory, so a warp has 16 rows.
+constexpr std::array<Choice, 3> kForwardWithTerms{{
+    {64, {128, 64}, 8, 1, 1},
+    {128, {64, 64}, 4, 1, 2},
+    {256, {64, 32}, 4, 1, 1},
+}};
+constexpr std::array<Choice, 2> kSm80BackwardWithTerms{{
+    {128, {64, 64}, 8, 2, 1},
+    {256, {64, 64}, 8, 1, 1},
+}};
+constexpr std::array<Choice, 3> kSm86BackwardWithTerms{{
+    {64, {64, 64}, 8, 2, 1},
+    {192, {32, 64}, 8, 1, 1},
+    {256, {32, 32}, 4, 1, 1},
+}};
+
+std::span<const Choice> choices_for(const Workload& workload) {
+  using Choices = std::span<const Choice>;
+  const bool is_sm80 = workload.family == Family::sm80;
+  const bool has_terms = has_tile_terms(workload.terms.kinds);
+  if (workload.pass == Pass::forward) {
+    return has_terms ? Choices(kForwardWithTerms) : is_sm80 ? Choices(kSm80Forward) : kSm86Forward;
+  }
+  if (has_terms) return is_sm80 ? Choices(kSm80BackwardWithTerms) : kSm86BackwardWithTerms;
+  return is_sm80 ? kSm80Backward : kSm86Backward;
 }
 
 }  // namespace
 
-Workload Workload::of(const Problem& problem, Pass pass, Family family) {
+Terms Terms::of(const Problem& problem, const Gradients* gradients) {
+  Terms terms{.kinds = scores::kinds_of(problem, gradients)};
+  const auto& bias = problem.terms().bias;
+  const bool reads_elements = terms.kinds.bias == scores::Bias::per_element;
+  const bool sums_elements = terms.kinds.d_bias == scores::Bias::per_element;
+  if (!bias || !(reads_elements || sums_elements)) return terms;
+
+  const Shape& shape = problem.shape();
+  const auto is_even = [&](int axis) { return bias->shape[axis] == 1 || bias->strides[axis] % 2 == 0; };
+  terms.wide_bias = reads_elements && bias->dtype == DType::float32;
+  terms.bias_in_pairs = reads_elements && !problem.layout().packing && bias->strides[3] == 1 && shape.keys % 2 == 0 &&
+                        is_even(0) && is_even(1) && is_even(2) &&
+                        reinterpret_cast<std::uintptr_t>(bias->data) % (2 * size_of(bias->dtype)) == 0;
+  terms.bias_spans_batch = bias->shape[0] < shape.batch;
+  terms.bias_spans_kv_heads = bias->shape[1] < shape.kv_heads;
+  terms.stores_bias_gradient =
+      sums_elements && bias->dtype != DType::float32 && !terms.bias_spans_batch && bias->shape[1] == shape.heads;
+  return terms;
+}
+
+Workload Workload::of(const Problem& problem, Pass pass, Family family, const Gradients* gradients) {
   return {problem.shape(),
           pass,
           family,
           problem.deterministic(),
           band_width_of(problem),
-          problem.layout().packing.has_value()};
+          problem.layout().packing.has_value(),
+          Terms::of(problem, gradients)};
 }
 
 int Sweep::shared_bytes() const {
@@ -118,12 +171,15 @@ int Sweep::shared_bytes() const {
     return rows * ceil_div(columns, kPanelColumns) * kPanelRowBytes;
   };
   const int keys_and_values = tile_bytes(tile.keys, head_dim) + tile_bytes(tile.keys, value_dim);
+  const int terms_bytes = tile_terms_bytes(terms.kinds, tile.queries, tile.keys);
   if (!is_backward()) {
     const int bitmaps = warps * round_up(tile.queries / warps, mask::kWordBits) * tile.keys / 8;
-    return tile_bytes(tile.queries, head_dim) + keys_and_values + bitmaps + kWalkBytes;
+    return tile_bytes(tile.queries, head_dim) + keys_and_values + bitmaps +
+           round_up(kWalkBytes + terms_bytes, kPanelRowBytes);
   }
-  const int slot = 2 * tile_bytes(tile.queries, head_dim) + tile_bytes(tile.keys, tile.queries) +
-                   round_up(row_terms_bytes(tile.queries, false), kPanelRowBytes);
+  const int slot = 2 * tile_bytes(tile.queries, head_dim) +
+                   (terms.kinds.softcap ? 2 : 1) * tile_bytes(tile.keys, tile.queries) +
+                   round_up(row_terms_bytes(tile.queries, false) + terms_bytes + warps / 2, kPanelRowBytes);
   return keys_and_values + stages * slot + kWalkBytes;
 }
 
@@ -137,14 +193,15 @@ int Sweep::part_bytes() const {
   return shares() * floats * static_cast<int>(sizeof(float));
 }
 
+int Sweep::dq_sum_floats() const { return (head_dim + query_sums_of(terms.kinds) * warps) * tile.queries; }
+
 std::vector<Sweep> sweeps_for(const Workload& workload) {
   Sweep sweep = with_head_dims(workload);
   sweep.sums_dk = sweep.sums_dv = workload.pass == Pass::backward;
   sweep.ordered = sweep.sums_dk && workload.deterministic;
   if (sweep.is_hopper()) return hopper_sweeps(workload, sweep);
 
-  const Choice choice =
-      *std::ranges::lower_bound(choices_for(workload.family, workload.pass), sweep.head_dim, {}, &Choice::head_dim);
+  const Choice choice = *std::ranges::lower_bound(choices_for(workload), sweep.head_dim, {}, &Choice::head_dim);
   sweep.tile = choice.tile;
   sweep.warps = choice.warps;
   sweep.stages = choice.stages;

@@ -12,9 +12,20 @@ namespace tilewise::cuda {
 constexpr int kMaxHeadDim = 256;
 constexpr int kSmallestTile = 32;
 
+// A pass's score terms, and how it gets at a bias with a value for each element.
+struct Terms {
+  static Terms of(const Problem& problem, const Gradients* gradients);
+
+  scores::Kinds kinds;
+  bool wide_bias = false;                                      // float32
+  bool bias_in_pairs = false;                                  // each even key and the next are aligned for one load
+  bool bias_spans_batch = false, bias_spans_kv_heads = false;  // whether several of those share one entry
+  bool stores_bias_gradient = false;  // each 16-bit element has a single term, and needs no fp32 sum
+};
+
 // What the choices depend on.
 struct Workload {
-  static Workload of(const Problem& problem, Pass pass, Family family);
+  static Workload of(const Problem& problem, Pass pass, Family family, const Gradients* gradients = nullptr);
 
   Shape shape;
   Pass pass;
@@ -22,6 +33,7 @@ struct Workload {
   bool deterministic = false;
   int band_width = 0;  // how many keys a query may see, if the mask is one band; else 0
   bool packed = false;
+  Terms terms;
 };
 
 // One launch of a main loop, which visits all of the plan's tiles.
@@ -32,6 +44,8 @@ struct Sweep {
   int warps;                // that compute
   int stages = 1;           // slots for the tiles that a strip streams
   int resident_blocks = 1;  // on one multiprocessor, as far as registers go
+
+  Terms terms;
 
   // Backward only. dQ goes with dK.
   bool sums_dk = false, sums_dv = false;
@@ -45,6 +59,7 @@ struct Sweep {
   int shared_bytes() const;
   int shares() const;
   int part_bytes() const;
+  int dq_sum_floats() const;  // of one tile of queries
 };
 
 // The sweeps of a pass, which all have the same tile and head dims.

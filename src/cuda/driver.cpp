@@ -71,4 +71,9 @@ Stream::~Stream() {
   driver().pop_context(&popped);
 }
 
+void Stream::zero(void* data, std::size_t bytes) const {
+  if (bytes > 0)
+    driver().check(driver().set_bytes(reinterpret_cast<CUdeviceptr>(data), 0, bytes, handle_), "clearing memory");
+}
+
 }  // namespace tilewise::cuda

@@ -36,7 +36,7 @@ struct Driver : Library {
   TILEWISE_IMPORT(module_function, cuModuleGetFunction);
   TILEWISE_IMPORT(set_function_attribute, cuFuncSetAttribute);
   TILEWISE_IMPORT(launch, cuLaunchKernel);
-  TILEWISE_IMPORT(set_words, cuMemsetD32Async);
+  TILEWISE_IMPORT(set_bytes, cuMemsetD8Async);
   TILEWISE_IMPORT(encode_tensor_map, cuTensorMapEncodeTiled);
 
   int cuda_major = 0;  // the newest CUDA whose code it loads
@@ -56,6 +56,8 @@ class Stream {
   int device() const { return device_; }
   Machine machine() const { return driver().gpus[device_].machine; }
   CUstream handle() const { return handle_; }
+
+  void zero(void* data, std::size_t bytes) const;
 
  private:
   int device_;

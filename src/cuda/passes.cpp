@@ -2,17 +2,18 @@
 
 #include <cmath>
 #include <limits>
-#include <memory>
 
 #include "cuda/schedule.h"
 #include "cuda/variant.h"
+#include "scores/lower.h"
 
 namespace tilewise::cuda {
 namespace {
 
-Scale scale_of(const Problem& problem) {
-  const auto log2 = static_cast<float>(std::abs(problem.scale()) * kLog2E);
-  return {static_cast<float>(problem.scale()), max(log2, std::numeric_limits<float>::denorm_min())};
+Scale scale_of(const Problem& problem, scores::Kinds terms) {
+  const double unit = terms.changes_scores() ? 1 : std::abs(problem.scale());
+  return {static_cast<float>(problem.scale()), static_cast<float>(unit),
+          max(static_cast<float>(unit * kLog2E), std::numeric_limits<float>::denorm_min())};
 }
 
 template <class T>
@@ -22,19 +23,10 @@ T* data_or_null(const std::optional<Tensor>& tensor) {
 
 Machine machine_of(const Problem& problem) { return driver().gpus[problem.device().index].machine; }
 
-// A warp's atomic additions then touch as few lines of the cache as they can.
-float* take_whole_lines(Arena& workspace, i64 floats) {
-  constexpr std::size_t kLineBytes = 128;
-  const std::size_t bytes = floats * sizeof(float);
-  std::size_t room = bytes + kLineBytes;
-  void* start = workspace.take<std::byte>(static_cast<i64>(room));
-  return static_cast<float*>(std::align(kLineBytes, bytes, start, room));
-}
-
 }  // namespace
 
-Workload workload_on_its_gpu(const Problem& problem, Pass pass) {
-  return Workload::of(problem, pass, family_for(machine_of(problem)));
+Workload workload_on_its_gpu(const Problem& problem, Pass pass, const Gradients* gradients) {
+  return Workload::of(problem, pass, family_for(machine_of(problem)), gradients);
 }
 
 Launches::Launches(const Call& call, const mask::Plan& plan, Arena& workspace)
@@ -45,11 +37,11 @@ Launches::Launches(const Call& call, const mask::Plan& plan, Arena& workspace)
       k_(staging_.input(call.problem.k())),
       v_(staging_.input(call.problem.v())),
       out_(call.pass() == Pass::forward ? staging_.output(call.outputs.out) : staging_.input(call.outputs.out)) {
-  const Workload workload = workload_on_its_gpu(call.problem, call.pass());
+  const Workload workload = workload_on_its_gpu(call.problem, call.pass(), call.gradients);
   i64 part_bytes = 0;
   for (const Sweep& sweep : sweeps_for(workload)) {
     const WorkList work = work_list(workload, sweep, plan.tiles, machine_of(call.problem));
-    launches_.push_back({sweep, work});
+    launches_.push_back({sweep, work, owners_of(workload)});
     part_bytes = max(part_bytes, i64{work.owners} * work.split_places() * sweep.part_bytes());
   }
   // One sweep ends before the next starts, so they can share these.
@@ -67,8 +59,9 @@ Launches::Launches(const Call& call, const mask::Plan& plan, Arena& workspace)
   dk_ = staging_.output(call.gradients->dk);
   dv_ = staging_.output(call.gradients->dv);
   row_terms_ = workspace.take<std::byte>(query_tiles() * row_terms_bytes(sweep.tile.queries, true));
-  dq_sums_ = take_whole_lines(workspace, query_tiles() * sweep.tile.queries * sweep.head_dim);
+  dq_sums_ = take_whole_lines(workspace, query_tiles() * sweep.dq_sum_floats());
   dq_states_ = workspace.take<DqState>(query_tiles());
+  term_gradients_ = {call, workload.terms, workspace};
 }
 
 i64 Launches::query_tiles() const {
@@ -101,33 +94,37 @@ Module Launches::module_of(const Launch& launch, const Stream& stream) const {
 
 template <class Params>
 void Launches::run_sweep(const Launch& launch, const Stream& stream, const Module& module, Params params) const {
-  const auto& [sweep, work] = launch;
+  const auto& [sweep, work, owners] = launch;
   const char* const kernel = sweep.is_backward() ? "attention_backward" : "attention_forward";
   const mask::Leaf* const program = plan_.program.leaves.data();
   params.work = work;
-  if (sweep.is_hopper() || sweep.ordered) {
-    driver().check(driver().set_words(reinterpret_cast<CUdeviceptr>(work.drawn), 0, 1, stream.handle()),
-                   "resetting the work counter");
+  for (u32& first = params.work.first_owner; first < owners; first += work.owners) {
+    if (sweep.is_hopper() || sweep.ordered) stream.zero(work.drawn, sizeof(*work.drawn));
+    if (sweep.is_hopper()) {
+      const TensorMaps maps = tensor_maps(sweep);
+      const i64 blocks = min<i64>(work.size(), stream.machine().multiprocessors);
+      module.launch(kernel, {blocks, sweep.threads(), sweep.shared_bytes()}, &params, program, &maps);
+    } else {
+      module.launch(kernel, {work.size(), sweep.threads(), sweep.shared_bytes()}, &params, program);
+    }
   }
-  if (sweep.is_hopper()) {
-    const TensorMaps maps = tensor_maps(sweep);
-    const i64 blocks = min<i64>(work.size(), stream.machine().multiprocessors);
-    module.launch(kernel, {blocks, sweep.threads(), sweep.shared_bytes()}, &params, program, &maps);
-  } else {
-    module.launch(kernel, {work.size(), sweep.threads(), sweep.shared_bytes()}, &params, program);
-  }
+  params.work = work;
   module.launch("join_strips", {i64{work.owners} * work.split_strips() * sweep.shares(), kWarp}, &params);
 }
 
 void Launches::forward(const Stream& stream) const {
-  const ForwardParams params{.q = q_,
-                             .k = k_,
-                             .v = v_,
-                             .out = out_,
-                             .lse = static_cast<float*>(call_.outputs.lse.data),
-                             .normalizers = data_or_null<Normalizer>(call_.outputs.normalizers),
-                             .tiles = plan_.tiles,
-                             .scale = scale_of(call_.problem)};
+  auto* const counts = data_or_null<TileCounts>(call_.outputs.tile_counts);
+  const ForwardParams params{
+      .q = q_,
+      .k = k_,
+      .v = v_,
+      .out = out_,
+      .lse = static_cast<float*>(call_.outputs.lse.data),
+      .normalizers = data_or_null<Normalizer>(call_.outputs.normalizers),
+      .tiles = plan_.tiles,
+      .scale = scale_of(call_.problem, launches_.front().sweep.terms.kinds),
+      .terms = scores::inputs_of(call_.problem),
+      .skip_counts = counts == nullptr ? nullptr : reinterpret_cast<u64*>(&counts->softmax_tested)};
   run_sweep(launches_.front(), stream, module_of(launches_.front(), stream), params);
 }
 
@@ -141,12 +138,16 @@ void Launches::backward(const Stream& stream) const {
                               .dk = dk_,
                               .dv = dv_,
                               .normalizers = data_or_null<Normalizer>(call_.outputs.normalizers),
+                              .lse = static_cast<const float*>(call_.outputs.lse.data),
                               .d_lse = data_or_null<float>(call_.gradients->d_lse),
                               .row_terms = row_terms_,
                               .dq_sums = dq_sums_,
                               .dq_states = dq_states_,
                               .tiles = plan_.tiles,
-                              .scale = scale_of(call_.problem)};
+                              .scale = scale_of(call_.problem, launches_.front().sweep.terms.kinds),
+                              .terms = scores::inputs_of(call_.problem),
+                              .sums = term_gradients_.sums()};
+  term_gradients_.clear(stream);
   const Grid block_per_tile{query_tiles(), kHelperThreads};
   for (const Launch& launch : launches_) {
     const Module module = module_of(launch, stream);
@@ -154,6 +155,7 @@ void Launches::backward(const Stream& stream) const {
     run_sweep(launch, stream, module, params);
     if (launch.sweep.sums_dk) module.launch("finish_dq", block_per_tile, &params);
   }
+  term_gradients_.finish(stream);
 }
 
 }  // namespace tilewise::cuda

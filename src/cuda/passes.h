@@ -5,10 +5,11 @@
 #include "cuda/config.h"
 #include "cuda/module.h"
 #include "cuda/staging.h"
+#include "cuda/term_sums.h"
 
 namespace tilewise::cuda {
 
-Workload workload_on_its_gpu(const Problem& problem, Pass pass);
+Workload workload_on_its_gpu(const Problem& problem, Pass pass, const Gradients* gradients = nullptr);
 
 class Launches {
  public:
@@ -20,6 +21,7 @@ class Launches {
   struct Launch {
     Sweep sweep;
     WorkList work;
+    u32 owners;  // in all, of which `work` may take only some at a time
   };
 
   void forward(const Stream& stream) const;
@@ -42,6 +44,7 @@ class Launches {
   void* row_terms_ = nullptr;
   float* dq_sums_ = nullptr;
   DqState* dq_states_ = nullptr;
+  TermGradients term_gradients_;
 };
 
 }  // namespace tilewise::cuda

@@ -19,8 +19,12 @@ u32 cohort_size(const Workload& workload, const Sweep& sweep, i64 owners, Machin
   // cohort starts those further apart: that is worth some misses.
   const i64 tenths = sweep.ordered ? 7 : 4;
   const i64 budget = machine.l2_bytes * tenths / 10;
-  const i64 fitting = max<i64>(1, budget / max<i64>(1, streamed)) * (forward ? max(1, shape.group()) : 1);
-  return static_cast<u32>(ceil_div(owners, max<i64>(1, ceil_div(owners, fitting))));
+  i64 fitting = max<i64>(1, budget / max<i64>(1, streamed));
+  if (workload.terms.bias_spans_batch && fitting < shape.batch) return static_cast<u32>(min(fitting, owners));
+  const i64 together = workload.terms.bias_spans_batch ? shape.batch : 1;
+  fitting = fitting / together * (forward ? max(1, shape.group()) : 1);
+  const i64 units = ceil_div(owners, together);
+  return static_cast<u32>(min(owners, ceil_div(units, max<i64>(1, ceil_div(units, fitting))) * together));
 }
 
 // The number of parts that ends `strips` equal strips soonest, when `blocks` run at once. Times are in visits.
@@ -49,6 +53,9 @@ void choose_splits(const Workload& workload, const Sweep& sweep, const mask::Til
                    WorkList& work) {
   // The shapes decide the split, and with it the rounding.
   if (work.size() == 0 || (workload.deterministic && workload.pass == Pass::forward)) return;
+  // The parts of a strip would add to its keys' sums in any order.
+  const scores::Kinds& terms = workload.terms.kinds;
+  if (sweep.ordered && (terms.d_gate || terms.d_bias != scores::Bias::none)) return;
   const bool forward = workload.pass == Pass::forward;
   const int streamed = forward ? min(workload.shape.keys, workload.band_width > 0 ? workload.band_width : kMaxLength)
                                : workload.shape.queries;
@@ -69,14 +76,28 @@ void choose_splits(const Workload& workload, const Sweep& sweep, const mask::Til
 
 }  // namespace
 
+u32 owners_of(const Workload& workload) {
+  const Shape& shape = workload.shape;
+  return static_cast<u32>(i64{shape.batch} * (workload.pass == Pass::forward ? shape.heads : shape.kv_heads));
+}
+
 WorkList work_list(const Workload& workload, const Sweep& sweep, const mask::TileMap& tiles, Machine machine) {
   const Shape& shape = workload.shape;
   const int heads = workload.pass == Pass::forward ? shape.heads : shape.kv_heads;
-  const i64 owners = i64{shape.batch} * heads;
+  const Terms& terms = workload.terms;
+  // Batch entries that share a bias run together, so that it and its gradient pass through L2 once.
+  bool by_batch = terms.bias_spans_batch;
+  i64 owners = owners_of(workload);
+  // For a fixed order of the additions to that gradient, though, owners that share it need launches of their own.
+  if (sweep.ordered && terms.kinds.d_bias == scores::Bias::per_element) {
+    by_batch = terms.bias_spans_kv_heads;
+    owners = i64{terms.bias_spans_batch ? 1 : shape.batch} * (terms.bias_spans_kv_heads ? 1 : heads);
+  }
   WorkList work{.owners = static_cast<u32>(owners),
                 .heads = static_cast<u32>(heads),
                 .strips = static_cast<u32>(tiles.strips),
                 .group = shape.group(),
+                .batches = static_cast<u32>(by_batch ? shape.batch : 0),
                 .first_parts = 1,
                 .later_parts = 1,
                 .cohort = cohort_size(workload, sweep, owners, machine)};

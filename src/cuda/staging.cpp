@@ -1,5 +1,7 @@
 #include "cuda/staging.h"
 
+#include <memory>
+
 #include "cuda/module.h"
 #include "cuda/variant.h"
 
@@ -56,6 +58,14 @@ void Staging::copy_inputs(const Stream& stream) const {
 
 void Staging::copy_outputs(const Stream& stream) const {
   for (const Staged& output : outputs_) copy(stream, output.stand_in, output.original);
+}
+
+float* take_whole_lines(Arena& workspace, i64 floats) {
+  constexpr std::size_t kLineBytes = 128;
+  const std::size_t bytes = floats * sizeof(float);
+  std::size_t room = bytes + kLineBytes;
+  void* start = workspace.take<std::byte>(static_cast<i64>(room));
+  return static_cast<float*>(std::align(kLineBytes, bytes, start, room));
 }
 
 // The axes are (column, token, head, batch, wrap). TMA checks each coordinate against its own axis alone, and that lets

@@ -32,6 +32,9 @@ class Staging {
   std::vector<Staged> inputs_, outputs_;
 };
 
+// For sums: a warp's atomic additions then touch as few lines of the cache as they can.
+float* take_whole_lines(Arena& workspace, i64 floats);
+
 // For rows that Staging returned: TMA boxes of one panel of a tile, swizzled as Tile expects.
 TensorMap tensor_map(const Rows& rows, int tile_tokens, int tile_columns, bool packed);
 

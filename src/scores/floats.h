@@ -38,8 +38,17 @@ struct Floats {
   }
 
   TILEWISE_INLINE float at(i64 index) const {
+#ifdef __CUDACC_RTC__
+    // Without a branch on the type, the loads of several values can be in flight together.
+    const bool is_wide = type == FloatType::float32;
+    const u16* const halves = static_cast<const u16*>(data) + (is_wide ? 2 * index : index);
+    const u32 low = __ldg(halves);
+    const u32 high = __ldg(halves + is_wide);
+    return is_wide ? float_with_bits(high << 16 | low) : widen(low, type);
+#else
     if (type == FloatType::float32) return static_cast<const float*>(data)[index];
     return widen(static_cast<const u16*>(data)[index], type);
+#endif
   }
 
   TILEWISE_INLINE float at(mask::Slice slice, int query, int key) const { return at(offset(slice, query, key)); }

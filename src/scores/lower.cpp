@@ -6,25 +6,8 @@
 namespace tilewise::scores {
 namespace {
 
-// Where a view puts each axis of a tensor.
-enum Role : u8 { kBatch, kHead, kQuery, kKey };
-
-Floats view(const Tensor& tensor, int heads, std::initializer_list<Role> roles) {
-  Floats floats{.data = tensor.data,
-                .stride = {},
-                .heads_per_entry = mask::Divisor::of(1),
-                .type = tensor.dtype == DType::bfloat16  ? FloatType::bfloat16
-                        : tensor.dtype == DType::float16 ? FloatType::float16
-                                                         : FloatType::float32};
-  int axis = 0;
-  for (const Role role : roles) {
-    const int size = static_cast<int>(tensor.shape[axis]);
-    floats.stride[role] = size == 1 ? 0 : tensor.strides[axis];
-    if (role == kHead) floats.heads_per_entry = mask::Divisor::of(max(1, heads / max(1, size)));
-    ++axis;
-  }
-  return floats;
-}
+// Equal weights lie exactly at a threshold of 1, and rounding must not take them below it.
+constexpr double kSkipMargin = 0.999;
 
 Bias bias_along(bool queries, bool keys) {
   return !queries ? Bias::per_key : keys ? Bias::per_element : Bias::per_query;
@@ -51,6 +34,23 @@ bool is_causal(const Mask& mask) {
 }
 
 }  // namespace
+
+Floats view(const Tensor& tensor, int heads, std::initializer_list<Role> roles) {
+  Floats floats{.data = tensor.data,
+                .stride = {},
+                .heads_per_entry = mask::Divisor::of(1),
+                .type = tensor.dtype == DType::bfloat16  ? FloatType::bfloat16
+                        : tensor.dtype == DType::float16 ? FloatType::float16
+                                                         : FloatType::float32};
+  int axis = 0;
+  for (const Role role : roles) {
+    const int size = static_cast<int>(tensor.shape[axis]);
+    floats.stride[role] = size == 1 ? 0 : tensor.strides[axis];
+    if (role == kHead) floats.heads_per_entry = mask::Divisor::of(max(1, heads / max(1, size)));
+    ++axis;
+  }
+  return floats;
+}
 
 Kinds kinds_of(const Problem& problem, const Gradients* gradients) {
   const ScoreTerms& terms = problem.terms();
@@ -80,7 +80,7 @@ Inputs inputs_of(const Problem& problem) {
   Inputs inputs{.factors = {static_cast<float>(problem.scale()), static_cast<float>(cap),
                             static_cast<float>(problem.scale() / cap)},
                 .kept_factor = 1,
-                .skip_threshold = static_cast<float>(terms.skip_threshold.value_or(0)),
+                .skip_threshold = static_cast<float>(terms.skip_threshold.value_or(0) * kSkipMargin),
                 .is_causal = terms.skip_threshold && is_causal(problem.mask()),
                 .has_offsets = problem.layout().offsets.has_value(),
                 .query_offset = static_cast<int>(offsets.query),

@@ -6,6 +6,11 @@
 
 namespace tilewise::scores {
 
+// Where a view puts each axis of a tensor.
+enum Role : u8 { kBatch, kHead, kQuery, kKey };
+
+Floats view(const Tensor& tensor, int heads, std::initializer_list<Role> roles);
+
 // `gradients` is null in the forward pass.
 Kinds kinds_of(const Problem& problem, const Gradients* gradients);
 

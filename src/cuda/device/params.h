@@ -1,6 +1,7 @@
 // The kernels' arguments. The host compiler and NVRTC both read this, so they agree on every layout.
 #pragma once
 
+#include "cuda/device/term_params.h"
 #include "cuda/device/work_list.h"
 #include "mask/tile_map.h"
 
@@ -64,7 +65,8 @@ struct TileMaps {
 
 struct Scale {
   float value;
-  float log2;  // |value| * log2(e), but never 0, which would turn a hidden score's -inf into NaN
+  float unit;  // what turns a score into a logit: |value|, or 1 if terms have changed the scores
+  float log2;  // unit * log2(e), but never 0, which would turn a hidden score's -inf into NaN
 };
 
 // As Outputs::normalizers.
@@ -79,6 +81,8 @@ struct ForwardParams {
   mask::TileMap tiles;
   WorkList work;
   Scale scale;
+  scores::Inputs terms;
+  u64* skip_counts;  // TileCounts' two for softmax; may be null
 };
 
 // What the backward pass needs of one tile of queries: weight = 2^((score - pivot) * scale.log2 - offset).
@@ -109,6 +113,7 @@ struct DqState {
 struct BackwardParams {
   Rows q, k, v, out, d_out, dq, dk, dv;
   const Normalizer* normalizers;
+  const float* lse;
   const float* d_lse;  // may be null
   void* row_terms;     // [batch, heads, query tile ids] of RowTermsAndPivots
   float* dq_sums;      // [batch, heads, query tile ids] of QueryGradientTile
@@ -116,6 +121,8 @@ struct BackwardParams {
   mask::TileMap tiles;
   WorkList work;
   Scale scale;
+  scores::Inputs terms;
+  TermSums sums;
 };
 
 }  // namespace tilewise::cuda

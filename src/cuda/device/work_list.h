@@ -21,6 +21,8 @@ struct WorkList {
   void* part_sums;  // see common/parts.cuh
   u32 owners, heads, strips;
   int group;
+  u32 first_owner;  // a launch may take only some
+  u32 batches;      // if not 0, the batch entries of a head are neighbours, and not the heads of a batch entry
   u32 first_parts, later_parts;  // of an owner's first strip, which has the most, and of each other one
   u32 cohort;                    // this many owners run together, so that what they stream stays in L2
   u32 last_cohort;  // enough to fill the GPU, or the last owner's longest strips would end long after the rest
@@ -35,19 +37,19 @@ struct WorkList {
   TILEWISE_INLINE u32 split_places() const { return first_place(split_strips()); }
 
   TILEWISE_INLINE Item operator[](u32 index) const {
-    u32 first_owner = 0;
+    u32 start = 0;
     u32 together = owners;
     u32 skipped = 0;
     if (index >= lead * owners) {
       index -= lead * owners;
       const u32 last_start = owners - last_cohort;
       const bool is_last = index >= last_start * (places() - lead);
-      first_owner = is_last ? last_start : index / (cohort * (places() - lead)) * cohort;
-      index -= first_owner * (places() - lead);
-      together = is_last ? last_cohort : min(cohort, last_start - first_owner);
+      start = is_last ? last_start : index / (cohort * (places() - lead)) * cohort;
+      index -= start * (places() - lead);
+      together = is_last ? last_cohort : min(cohort, last_start - start);
       skipped = lead;
     }
-    return item(first_owner + index % together, skipped + index / together);
+    return item(start + index % together, skipped + index / together);
   }
 
   // The first part of one of all owners' split strips.
@@ -58,8 +60,11 @@ struct WorkList {
   TILEWISE_INLINE Item item(u32 owner, u32 place) const {
     const bool is_first = place < first_parts;
     const u32 later = later_parts == 1 ? place - first_parts : (place - first_parts) / later_parts;
-    return {static_cast<int>(owner / heads), static_cast<int>(owner % heads),
-            static_cast<int>(is_first ? 0 : 1 + later), is_first ? first_parts : later_parts,
+    const u32 neighbours = batches == 0 ? heads : batches;
+    const int outer = static_cast<int>((first_owner + owner) / neighbours);
+    const int inner = static_cast<int>((first_owner + owner) % neighbours);
+    return {batches == 0 ? outer : inner, batches == 0 ? inner : outer, static_cast<int>(is_first ? 0 : 1 + later),
+            is_first ? first_parts : later_parts,
             place < split_places() ? static_cast<int>(owner * split_places() + place) : kWhole};
   }
 };

@@ -22,6 +22,7 @@ struct GradientSums : Fragment<Variant::kSumsDk ? kDim : kValueDim> {
   TILEWISE_INLINE void store(const BackwardParams& params, int share, RowSpan rows) {
     const bool is_dk = Variant::kSumsDk && share < kSharesPerResult;
     if (is_dk) scale_rows({params.scale.value, params.scale.value});
+    if (kTerms.dropout && !is_dk) scale_rows({params.terms.kept_factor, params.terms.kept_factor});
     store_rows(pack<Element>(*this), is_dk ? params.dk : params.dv, rows);
   }
 };

@@ -15,9 +15,21 @@ struct Corner {
   int query, column;
 };
 
-// It has the order of the registers that hold it, so a warp touches consecutive addresses. Hopper adds four floats at
-// once; elsewhere a lane's four lie 32 apart.
+// The gradients of score terms that are sums over keys. Of each 32 queries, a lane has one.
+struct QuerySums {
+  static constexpr int kCount = query_sums_of(kTerms);
+  static constexpr int kAlpha = 0, kBias = kTerms.d_gate ? 1 : 0;
+
+  float of[max(1, kCount)][kQueries / kWarp];
+
+  TILEWISE_INLINE static int query_of_lane() { return lane_index() / 8 * 8 + lane_column() + lane_index() / 4 % 2; }
+};
+
+// dQ, and then each warp's QuerySums. It has the order of the registers that hold it, so a warp touches consecutive
+// addresses. Hopper adds four floats at once; elsewhere a lane's four lie 32 apart.
 class QueryGradientTile {
+  static constexpr int kVectors = (kDim + QuerySums::kCount * kComputingWarps) * kQueries / 4;
+
  public:
   template <int Columns>
   TILEWISE_INLINE void store(const Fragment<Columns>& term, Corner at) {
@@ -50,9 +62,24 @@ class QueryGradientTile {
     return sum;
   }
 
+  TILEWISE_INLINE void store(const QuerySums& terms, int warp) {
+    for_each_sum(terms, warp, [](float& sum, float term) { sum = term; });
+  }
+
+  TILEWISE_INLINE void add(const QuerySums& terms, int warp) {
+    for_each_sum(terms, warp, [](float& sum, float term) { add_atomically(&sum, term); });
+  }
+
+  // Over all warps, for this lane's query among the 32 from `first` on.
+  TILEWISE_INLINE float total(int which, int first) {
+    float total = 0;
+    for (int warp = 0; warp < kComputingWarps; ++warp) total += sum_of(which, warp, first);
+    return total;
+  }
+
   // By a block of kHelperThreads.
   TILEWISE_INLINE void clear() {
-    for (int i = threadIdx.x; i < kQueries * kDim / 4; i += kHelperThreads) vectors_[i] = {};
+    for (int i = threadIdx.x; i < kVectors; i += kHelperThreads) vectors_[i] = {};
   }
 
  private:
@@ -68,7 +95,20 @@ class QueryGradientTile {
     return reinterpret_cast<float*>(vectors)[index * kWarp + lane_index()];
   }
 
-  float4 vectors_[kQueries * kDim / 4];
+  TILEWISE_INLINE float& sum_of(int which, int warp, int first) {
+    return own_float(vectors_, ((kDim + which * kComputingWarps + warp) * kQueries + first) / kWarp);
+  }
+
+  template <class F>
+  TILEWISE_INLINE void for_each_sum(const QuerySums& terms, int warp, F f) {
+    TILEWISE_UNROLL
+    for (int which = 0; which < QuerySums::kCount; ++which) {
+      TILEWISE_UNROLL
+      for (int i = 0; i < kQueries / kWarp; ++i) f(sum_of(which, warp, i * kWarp), terms.of[which][i]);
+    }
+  }
+
+  float4 vectors_[kVectors];
 };
 
 TILEWISE_INLINE QueryGradientTile* dq_sums(const BackwardParams& params) {

@@ -6,6 +6,10 @@
 
 namespace tilewise::cuda {
 
+TILEWISE_INLINE bool is_padding(const mask::TileMap& tiles, RowSpan queries) {
+  return Variant::kPacked && queries.first >= tiles.sequences.origins[tiles.sequences.count].query;
+}
+
 struct OutputSums {
   Softmax softmax;
   Fragment<kValueDim> out;
@@ -22,11 +26,21 @@ struct OutputSums {
     float inverse[2];
     TILEWISE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Normalizer normalizer = softmax.finish(half, inverse[half]);
+      Normalizer normalizer = softmax.finish(half, inverse[half]);
+      float lse = normalizer.pivot * params.scale.unit + normalizer.remainder;
+      if (kTerms.sinks && !is_padding(params.tiles, rows)) {
+        const scores::WithSink joined = scores::add_sink<FastMath>(normalizer.pivot * params.scale.unit,
+                                                                   normalizer.remainder, params.terms.sink(rows.head));
+        lse = joined.lse;
+        normalizer.remainder = joined.remainder;
+        inverse[half] *= joined.share;
+      }
+      if constexpr (kTerms.dropout) inverse[half] *= params.terms.kept_factor;
+
       const int query = rows.first + lane_row(half);
       if (lane_column() != 0 || query >= rows.end) continue;
       const i64 index = (i64{rows.batch} * params.out.heads + rows.head) * params.out.tokens + query;
-      params.lse[index] = normalizer.pivot * fabsf(params.scale.value) + normalizer.remainder;
+      params.lse[index] = lse;
       if (params.normalizers != nullptr) params.normalizers[index] = normalizer;
     }
     out.scale_rows(inverse);

@@ -28,6 +28,11 @@ TILEWISE_INLINE RowTermsAndPivots<kQueries>* row_terms(const BackwardParams& par
   return static_cast<RowTermsAndPivots<kQueries>*>(params.row_terms);
 }
 
+// In a contiguous [batch, heads, queries].
+TILEWISE_INLINE i64 row_index(const BackwardParams& params, RowSpan rows, int row) {
+  return (i64{rows.batch} * params.dq.heads + rows.head) * params.dq.tokens + rows.first + row;
+}
+
 TILEWISE_INLINE float dot(uint4 a, uint4 b) {
   const auto of_pairs = [](u32 first, u32 second) {
     const float2 x = Element::unpack(first), y = Element::unpack(second);
@@ -57,8 +62,9 @@ extern "C" __global__ __launch_bounds__(kHelperThreads) void prepare_rows(  //
   }
   Normalizer normalizer{0, -infinity()};
   float d_lse = 0;
-  if (threadIdx.x < kQueries && at.first + threadIdx.x < at.end) {
-    const i64 index = (i64{at.batch} * params.dq.heads + at.head) * params.dq.tokens + at.first + threadIdx.x;
+  const bool has_row = threadIdx.x < kQueries && at.first + threadIdx.x < at.end;
+  const i64 index = row_index(params, at, threadIdx.x);
+  if (has_row) {
     normalizer = params.normalizers[index];
     if (params.d_lse != nullptr) d_lse = params.d_lse[index];
   }
@@ -73,6 +79,12 @@ extern "C" __global__ __launch_bounds__(kHelperThreads) void prepare_rows(  //
   }
   __syncthreads();
 
+  if (kTerms.d_sinks && has_row) {
+    const float lse = params.lse[index];
+    params.sums.sinks[index] = lse == -infinity() ? 0
+                                                  : scores::sink_gradient<FastMath>(params.terms.sink(at.head), lse,
+                                                                                    row_sums[threadIdx.x] - d_lse);
+  }
   RowTermsAndPivots<kQueries>& rows = row_terms(params)[tile];
   const bool has_pivot =
       threadIdx.x < kQueries && set_row(rows, threadIdx.x, normalizer, row_sums[threadIdx.x] - d_lse, params.scale);
@@ -85,6 +97,19 @@ extern "C" __global__ __launch_bounds__(kHelperThreads) void finish_dq(const __g
   if (!own.exists) return;
   const u32 tile = query_tile(params, own.slice, own.tile);
 
+  const auto has_terms = [&] { return !kDqByTma || params.dq_states[tile].of_warp[0] != 0; };
+
+  if (const int first = threadIdx.x / kWarp * kWarp; QuerySums::kCount > 0 && first < kQueries) {
+    const RowSpan rows = rows_from(own.slice, kQueryTiling, own.tile * kQueries + first, own.slice.head);
+    const auto finish = [&](float* sums, int which) {
+      if (rows.first + QuerySums::query_of_lane() >= rows.end) return;
+      sums[row_index(params, rows, QuerySums::query_of_lane())] =
+          has_terms() ? dq_sums(params)[tile].total(which, first) : 0;
+    };
+    if constexpr (kTerms.d_gate) finish(params.sums.alpha, QuerySums::kAlpha);
+    if constexpr (kTerms.d_bias == scores::Bias::per_query) finish(params.sums.bias, QuerySums::kBias);
+  }
+
   constexpr int kColumns = kDim % 64 == 0 ? 64 : 32;
   constexpr u32 kPiecesDown = kQueries / kWarpRows;
   for (u32 piece = threadIdx.x / kWarp; piece < kPiecesDown * kDim / kColumns; piece += kHelperThreads / kWarp) {
@@ -93,7 +118,7 @@ extern "C" __global__ __launch_bounds__(kHelperThreads) void finish_dq(const __g
     const RowSpan rows = rows_from(own.slice, kQueryTiling, own.tile * kQueries + corner.query, own.slice.head);
     if (rows.is_empty()) continue;
     Fragment<kColumns> dq = dq_sums(params)[tile].load<kColumns>(corner);
-    if (kDqByTma && params.dq_states[tile].of_warp[0] == 0) dq = {};
+    if (!has_terms()) dq = {};
     dq.scale_rows({params.scale.value, params.scale.value});
     store_rows(pack<Element>(dq), params.dq, rows, corner.column);
   }

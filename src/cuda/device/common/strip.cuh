@@ -10,6 +10,7 @@ constexpr int kDim = Variant::kHeadDim;
 constexpr int kValueDim = Variant::kValueDim;
 constexpr int kQueries = Variant::kTileQueries;
 constexpr int kKeys = Variant::kTileKeys;
+constexpr scores::Kinds kTerms = Variant::kTerms;
 
 constexpr mask::Tiling kQueryTiling{false, kQueries};
 constexpr mask::Tiling kKeyTiling{true, kKeys};

@@ -48,6 +48,22 @@ TILEWISE_INLINE float fast_exp2(float x) {
   return x;
 }
 
+TILEWISE_INLINE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+TILEWISE_INLINE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Its relative error is up to 2^-11.
+TILEWISE_INLINE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Written in C++, this compiles to three instructions.
 TILEWISE_INLINE u32 select_bits(u32 mask, u32 where_set, u32 elsewhere) {
   asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(where_set) : "r"(elsewhere), "r"(mask));

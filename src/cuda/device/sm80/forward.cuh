@@ -8,6 +8,7 @@
 #include "cuda/device/sm80/tile.cuh"
 #include "cuda/device/steps/masking.cuh"
 #include "cuda/device/steps/scores.cuh"
+#include "cuda/device/steps/skipping.cuh"
 
 namespace tilewise::cuda {
 
@@ -20,33 +21,44 @@ struct Shared {
   Tile<kKeys, kValueDim> v;
   Bitmap<kBitmapRows, kKeys, false> bitmap_of_warp[kComputingWarps];
   BlockWalk walk;
+  TileTerms terms;
 };
 static_assert(sizeof(Shared) <= Variant::kSharedBytes);
 
-// Turns scores into weights, and brings `out` to their scale. The fragments share each branch, and so hide each other's
-// latencies.
-TILEWISE_INLINE void weigh(Fragment<kKeys> (&scores)[kFragments], PackedFragment<kKeys> (&weights)[kFragments],
-                           Softmax (&softmax)[kFragments], Fragment<kValueDim> (&out)[kFragments], Scale scale) {
+// Turns scores into weights, and brings `out` to their scale. Returns whether the weights are worth a product. The
+// fragments share each branch, and so hide each other's latencies.
+TILEWISE_INLINE bool weigh(Scores (&scores)[kFragments], PackedFragment<kKeys> (&weights)[kFragments],
+                           Softmax (&softmax)[kFragments], Fragment<kValueDim> (&out)[kFragments],
+                           const ForwardParams& params, const TileTerms& terms, int first_row) {
   Softmax::Move moves[kFragments];
-  bool moved = false, has_huge_pivot = false;
+  bool moved = false, has_huge_pivot = false, matters = false;
   for_each_fragment([&](int i) {
-    moves[i] = softmax[i].follow(scores[i], scale);
+    NegligibleGrowth negligible;
+    if constexpr (kTerms.skips) negligible = {softmax[i], terms, first_row + i * kWarpRows};
+    moves[i] = softmax[i].follow(scores[i], params.scale);
     moved |= moves[i].moved;
     has_huge_pivot |= moves[i].has_huge_pivot();
+    matters |= !negligible.covers(moves[i]);
   });
   if (any_lane(has_huge_pivot)) for_each_fragment([&](int i) { softmax[i].subtract_huge_pivots(scores[i], moves[i]); });
   const auto rescale = [&] {
     if (any_lane(moved)) for_each_fragment([&](int i) { out[i].scale_rows(moves[i].rescale); });
   };
+  if (kTerms.skips && !any_lane(matters)) {
+    rescale();
+    return false;
+  }
   // The compiler spreads exponentials among the products that follow, unless a branch lies between. That takes
   // registers, and where there are none it costs more than it gains.
   constexpr bool kHasSpareRegisters = kFragments * (kKeys + kValueDim) / 2 < 192;
   if constexpr (kHasSpareRegisters) rescale();
   for_each_fragment([&](int i) {
-    softmax[i].weigh(scores[i], scale, moves[i]);
+    softmax[i].weigh(scores[i], params.scale, moves[i]);
+    drop_out(scores[i], params.terms, terms, first_row + i * kWarpRows);
     weights[i] = pack<Element>(scores[i]);
   });
   if constexpr (!kHasSpareRegisters) rescale();
+  return true;
 }
 
 extern "C" __global__ __launch_bounds__(kComputingThreads, Variant::kResidentBlocks) void attention_forward(
@@ -69,6 +81,7 @@ extern "C" __global__ __launch_bounds__(kComputingThreads, Variant::kResidentBlo
 
   Fragment<kValueDim> out[kFragments] = {};
   Softmax softmax[kFragments];
+  SkipCounter counter;
   for (u32 turn = 0; uniform(walk[turn].exists()); ++turn) {
     walk.find(plan, turn + 1);
     const bool partial = uniform(walk[turn].partial);
@@ -82,21 +95,28 @@ extern "C" __global__ __launch_bounds__(kComputingThreads, Variant::kResidentBlo
     // ---- Q K^T, while V arrives
     await_copies();
     shared.v.load(params.v, keys_of(turn));
-    Fragment<kKeys> scores[kFragments] = {};
+    if constexpr (kHasTileTerms) {
+      shared.terms.fill<kComputingThreads>(params, walk.slice(plan, walk[turn].head), walk.strip() * kQueries,
+                                           walk[turn].tile * kKeys, thread_anew());
+    }
+    Scores scores[kFragments] = {};
     add_product(scores, shared.q.rows(first_row), shared.k.rows());
 
     // ---- Softmax and P V, while the next K arrives
     await_copies();
     shared.k.load(params.k, keys_of(turn + 1));
-    for_each_fragment([&](int i) { products_to_scores<Variant>(scores[i]); });
+    for_each_fragment(
+        [&](int i) { products_to_scores(scores[i], params.terms, shared.terms, first_row + i * kWarpRows); });
     if (partial) {
       for_each_fragment([&](int i) { bitmap.hide(scores[i], first_row % kBitmapRows + i * kWarpRows, -infinity()); });
     }
     PackedFragment<kKeys> weights[kFragments];
-    weigh(scores, weights, softmax, out, params.scale);
-    add_product(out, weights, shared.v.columns());
+    const bool matters = weigh(scores, weights, softmax, out, params, shared.terms, first_row);
+    if (matters) add_product(out, weights, shared.v.columns());
+    if constexpr (kTerms.skips) counter.count(first_row <= shared.terms.last_query, !matters);
   }
   finish_copies();
+  if constexpr (kTerms.skips) counter.report(params.skip_counts);
 
   for_each_fragment([&](int i) {
     OutputSums sums{softmax[i], out[i]};

@@ -10,7 +10,7 @@
 
 #include "cuda/device/common/backward_results.cuh"
 #include "cuda/device/sm90/backward_loader.cuh"
-#include "cuda/device/steps/scores.cuh"
+#include "cuda/device/steps/score_gradients.cuh"
 
 namespace tilewise::cuda {
 
@@ -54,22 +54,39 @@ struct VisitIndex {
   u32 tile_turn;  // counts only the visits that have a tile
 };
 
+constexpr NamedBarrier kBothGroups{1, kComputingThreads};
+
 // Both warpgroups' dS, for a product that sums over all keys.
 template <class Shared>
 TILEWISE_INLINE const auto& share_d_scores(Shared& shared, VisitIndex at, int warp,
                                            const PackedFragment<kQueries>& own) {
-  const NamedBarrier both_groups{1, kComputingThreads};
-  if constexpr (!kSumsDv) both_groups.sync();  // the other one is done with the only slot
+  if constexpr (!kSumsDv) kBothGroups.sync();  // the other one is done with the only slot
   shared.d_scores[at.tile_turn].store(own, warp * kWarpRows);
   fence_for_async_reads();
-  both_groups.sync();
+  kBothGroups.sync();
   return shared.d_scores[at.tile_turn];
+}
+
+template <class Shared>
+TILEWISE_INLINE void hand_over_dq(Shared& shared, VisitIndex at, int warp, const Fragment<kPanelColumns>& dq,
+                                  const QuerySums& query_sums) {
+  shared.dq.turns.wait_until_free(at.tile_turn);
+  shared.dq.term.store(dq, rows_of_warp(square_of(warp / 4), warp));
+  shared.dq.term.store(query_sums, warp);
+  fence_for_async_reads();
+  shared.dq.turns.publish(at.tile_turn);
+}
+
+template <class Shared>
+TILEWISE_INLINE DqTurn begin_dq_turn(Shared& shared, const BackwardParams& params, VisitIndex at, int warp) {
+  const Visit visit = shared.visits.visit(at.turn, params.tiles);
+  return DqTurn::begin(params, query_tile(params, visit), warp, visit.previous_strip, u32(visit.key) / kKeys);
 }
 
 // dV under the sharing of dS; then dQ, and dK under its way out.
 template <class Shared>
 TILEWISE_INLINE void add_all_gradients(Shared& shared, VisitIndex at, int warp, PackedFragment<kQueries> weights,
-                                       PackedFragment<kQueries> d_scores, Sums& sums) {
+                                       PackedFragment<kQueries> d_scores, const QuerySums& query_sums, Sums& sums) {
   start_adding_product<Element>(sums.dv, weights, shared.d_out[at.turn].columns());
   const auto& all_d_scores = share_d_scores(shared, at, warp, d_scores);
 
@@ -78,10 +95,7 @@ TILEWISE_INLINE void add_all_gradients(Shared& shared, VisitIndex at, int warp, 
   start_product<Element>(dq, all_d_scores.columns(square.query), shared.k.columns(square.column));
   start_adding_product<Element>(sums.dk, d_scores, shared.q[at.turn].columns());
   finish_products<1>(dq, sums.dv, weights);
-  shared.dq.turns.wait_until_free(at.tile_turn);
-  shared.dq.term.store(dq, rows_of_warp(square, warp));
-  fence_for_async_reads();
-  shared.dq.turns.publish(at.tile_turn);
+  hand_over_dq(shared, at, warp, dq, query_sums);
   finish_products<0>(sums.dk, d_scores);
   shared.query_turns.release(at.turn);
 }
@@ -90,7 +104,7 @@ TILEWISE_INLINE void add_all_gradients(Shared& shared, VisitIndex at, int warp, 
 // lie beyond the squares.
 template <class Shared>
 TILEWISE_INLINE void add_dk_and_dq(Shared& shared, const BackwardParams& params, VisitIndex at, int warp,
-                                   PackedFragment<kQueries> d_scores, Sums& sums) {
+                                   PackedFragment<kQueries> d_scores, const QuerySums& query_sums, Sums& sums) {
   start_adding_product<Element>(sums.dk, d_scores, shared.q[at.turn].columns());
   sums.square.turn.end(params, warp);  // here its fence has a product to hide under
   const auto& all_d_scores = share_d_scores(shared, at, warp, d_scores);
@@ -102,9 +116,8 @@ TILEWISE_INLINE void add_dk_and_dq(Shared& shared, const BackwardParams& params,
   finish_products<1>(sums.dk, d_scores);
   shared.query_turns.release(at.turn);
 
-  const Visit visit = shared.visits.visit(at.turn, params.tiles);
-  const DqTurn turn =
-      DqTurn::begin(params, query_tile(params, visit), warp, visit.previous_strip, u32(visit.key) / kKeys);
+  const DqTurn turn = begin_dq_turn(shared, params, at, warp);
+  dq_sums(params)[turn.tile].add(query_sums, warp);
   finish_products<0>(rest);
   Fragment<kQueries> square;
   start_product<Element>(square, all_d_scores.columns(), shared.k.columns(square_of(warp / 4).column),
@@ -123,14 +136,37 @@ TILEWISE_INLINE void add_dv(Shared& shared, VisitIndex at, PackedFragment<kQueri
   shared.d_out_turns.release_for_warp(at.tile_turn);
 }
 
+// A tile of negligible weights has no more products, but still takes its turn at dQ.
+template <class Shared>
+TILEWISE_INLINE void pass_over(Shared& shared, const BackwardParams& params, VisitIndex at, int warp, Sums& sums) {
+  shared.query_turns.release(at.turn);
+  if constexpr (kSumsBoth) {
+    hand_over_dq(shared, at, warp, {}, {});
+  } else if constexpr (kSumsDk) {
+    sums.square.turn.end(params, warp);
+    sums.square.clear();
+    sums.square.turn = begin_dq_turn(shared, params, at, warp);
+  } else {
+    shared.d_out_turns.release_for_warp(at.tile_turn);
+  }
+}
+
 template <class Shared>
 TILEWISE_INLINE void visit_tile(Shared& shared, const BackwardParams& params, VisitIndex at, VisitFlags flags, int warp,
                                 Sums& sums) {
   const int first_key = warp / 4 * kWarpgroupRows;
   const RowTermsAndPivots<kQueries>& rows = shared.rows[at.turn];
 
-  // ---- S and dP
-  Fragment<kQueries> weights, d_scores;
+  const TileTerms& terms = shared.visits.wait_for_terms(at.turn);
+  const int first_row = warp * kWarpRows;
+
+  // ---- S and dP. A bias arrives under S, in the registers of dP, which then waits for it to be used
+  Scores weights, d_scores;
+  const auto start_dp = [&](auto& tiles) {
+    start_product<Element>(d_scores, tiles.v.rows(first_key), tiles.d_out[at.turn].rows());
+  };
+  ElementBias bias;
+  if constexpr (kHasElementBias && !kHoldsSquare) bias.fetch(params.terms.bias, terms, first_row);
   if constexpr (kDOutHasOwnTurns) shared.d_out_turns.wait(at.tile_turn);
   if constexpr (kHoldsSquare) {
     // dP goes first, which gives Q longer to arrive.
@@ -140,7 +176,7 @@ TILEWISE_INLINE void visit_tile(Shared& shared, const BackwardParams& params, Vi
     shared.query_turns.wait(at.turn);
   }
   start_product<Element>(weights, shared.k.rows(first_key), shared.q[at.turn].rows());
-  if constexpr (kSumsBoth) start_product<Element>(d_scores, shared.v.rows(first_key), shared.d_out[at.turn].rows());
+  if constexpr (kSumsBoth && !kHasElementBias) start_dp(shared);
   const bool has_pivots = uniform(rows.terms.has_pivots);
   if constexpr (kHoldsSquare) {
     finish_products<1>(d_scores);
@@ -148,24 +184,36 @@ TILEWISE_INLINE void visit_tile(Shared& shared, const BackwardParams& params, Vi
   }
 
   // ---- P, under dP if that still runs
-  finish_products<kSumsBoth ? 1 : 0>(weights);
-  products_to_scores<Variant>(weights);
+  finish_products<kSumsBoth && !kHasElementBias ? 1 : 0>(weights);
+  if constexpr (kHasElementBias && kHoldsSquare) bias.fetch(params.terms.bias, terms, first_row);
+  CapSlopes cap_slopes = products_to_scores(weights, params.terms, terms, bias, first_row);
+  if constexpr (kSumsBoth && kHasElementBias) {
+    pin(weights);
+    start_dp(shared);
+  }
   if (has_pivots) subtract_pivots(weights, rows);
   scores_to_weights(weights, rows.terms, params.scale);
-  if (flags.partial()) shared.visits.wait_for_bitmap(at.turn).hide(weights, warp * kWarpRows, 0);
-
-  // ---- dS
-  if constexpr (kSumsDk) {
-    finish_products<0>(d_scores);
-    through_softmax(d_scores, weights, rows.terms);
+  if (flags.partial()) shared.visits.wait_for_bitmap(at.turn).hide(weights, first_row, 0);
+  if constexpr (kTerms.skips) shared.votes[at.tile_turn].cast(warp, !any_lane(!are_negligible(weights, terms)));
+  drop_out(weights, params.terms, terms, first_row);
+  if constexpr (kSumsDk) finish_products<0>(d_scores);
+  if constexpr (kTerms.skips) {
+    kBothGroups.sync();
+    if (shared.votes[at.tile_turn].all_skip()) return pass_over(shared, params, at, warp, sums);
   }
 
+  // ---- dS
+  QuerySums query_sums{};
+  if constexpr (kSumsDk) through_softmax(d_scores, through_dropout(d_scores, weights, params.terms), rows.terms);
+  const PackedFragment<kQueries> kept = pack<Element>(without_dropped(weights));
+  if constexpr (kSumsDk) through_terms(d_scores, cap_slopes, query_sums, params.sums, terms, first_row);
+
   if constexpr (kSumsBoth) {
-    add_all_gradients(shared, at, warp, pack<Element>(weights), pack<Element>(d_scores), sums);
+    add_all_gradients(shared, at, warp, kept, pack<Element>(d_scores), query_sums, sums);
   } else if constexpr (kSumsDk) {
-    add_dk_and_dq(shared, params, at, warp, pack<Element>(d_scores), sums);
+    add_dk_and_dq(shared, params, at, warp, pack<Element>(d_scores), query_sums, sums);
   } else {
-    add_dv(shared, at, pack<Element>(weights), sums);
+    add_dv(shared, at, kept, sums);
   }
 }
 
@@ -222,10 +270,10 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attention_backward(con
   __syncthreads();
 
   if (warp_index() < kWarpgroup / kWarp) {
-    wgmma::shrink_registers<56>();
-    shared.visits.produce(program, params.tiles, params.work, Loader<Shared>(shared, params, maps));
+    wgmma::shrink_registers<kHasTileTerms ? 40 : 56>();
+    shared.visits.produce(program, params, Loader<Shared>(shared, params, maps));
   } else {
-    wgmma::grow_registers<224>();
+    wgmma::grow_registers<kHasTileTerms ? 232 : 224>();
     compute(shared, params);
   }
 }

@@ -5,6 +5,7 @@
 #include "cuda/device/sm90/dq_writer.cuh"
 #include "cuda/device/sm90/tile.cuh"
 #include "cuda/device/sm90/visit_stream.cuh"
+#include "cuda/device/steps/skipping.cuh"
 
 namespace tilewise::cuda {
 
@@ -34,9 +35,10 @@ struct Tiles {
 };
 
 struct Shared : Tiles {
-  Turns<1> key_turns;          // of K and V: one for each strip with tiles
-  Turns<kStages> query_turns;  // of Q and what is loaded with it: one for each visit
-  Turns<kStages> d_out_turns;  // if kDOutHasOwnTurns: one for each visit with a tile
+  Turns<1> key_turns;                     // of K and V: one for each strip with tiles
+  Turns<kStages> query_turns;             // of Q and what is loaded with it: one for each visit
+  Turns<kStages> d_out_turns;             // if kDOutHasOwnTurns: one for each visit with a tile
+  Ring<Votes<kComputingWarps>, 2> votes;  // on each visit with a tile
   VisitStream<Variant::kSharedBytes - sizeof(Tiles)> visits;
 };
 static_assert(sizeof(Shared) <= Variant::kSharedBytes);

@@ -9,6 +9,7 @@
 #include "cuda/device/sm90/tile.cuh"
 #include "cuda/device/sm90/visit_stream.cuh"
 #include "cuda/device/steps/scores.cuh"
+#include "cuda/device/steps/skipping.cuh"
 
 namespace tilewise::cuda {
 
@@ -21,6 +22,7 @@ struct Tiles {
 struct Shared : Tiles {
   Turns<1> q_turns;
   Turns<Variant::kStages> k_turns, v_turns;
+  Ring<Votes<4>, 2> votes[kGroups];  // on each visit's P V
   VisitStream<Variant::kSharedBytes - sizeof(Tiles)> visits;
 };
 static_assert(sizeof(Shared) <= Variant::kSharedBytes);
@@ -51,6 +53,9 @@ class Loader {
   u32 strips_ = 0;
 };
 
+// A bias then has the wait for the turn and for Q K^T in which to arrive.
+constexpr bool kFetchesBiasEarly = kValueDim / 2 + kKeys * 3 / 4 + ElementBias::kRegisters <= 192;
+
 TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
   const int warp = warp_index() - kWarpgroup / kWarp;
   const int group = warp / 4;
@@ -65,31 +70,53 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
   RowSpan rows = rows_from({.queries = params.out.tokens}, kQueryTiling, kNowhere, 0);
   int part = WorkList::kWhole;
   u32 strip = ~0U;
+  SkipCounter counter;
+  if constexpr (kTerms.skips) shared.votes[group][~0U].cast(warp % 4, true);
 
   shared.k_turns.wait(0);
   VisitFlags flags = shared.visits.flags(0);
   for (u32 turn = 0;; ++turn) {
     if (flags.first()) shared.q_turns.wait(++strip);
 
+    const TileTerms& terms = shared.visits.wait_for_terms(turn);
+    ElementBias bias;
+    if constexpr (kHasElementBias && kFetchesBiasEarly) bias.fetch(params.terms.bias, terms, warp * kWarpRows);
+
     // ---- Both products, in this warpgroup's turn
-    Fragment<kKeys> scores;
+    Scores scores;
     own_turn.sync();
+    const bool skips_product = kTerms.skips && shared.votes[group][turn - 1].all_skip();
     start_product<Element>(scores, shared.q[strip].rows(group * kWarpgroupRows), shared.k[turn].rows());
     shared.v_turns.wait(turn);
-    start_adding_product<Element>(out, weights, shared.v[turn].columns());
+    if (skips_product) {
+      wgmma::commit();
+    } else {
+      start_adding_product<Element>(out, weights, shared.v[turn].columns());
+    }
     next_turn.arrive();
+    NegligibleGrowth negligible;
+    if (kTerms.skips && !flags.first()) negligible = {softmax, terms, warp * kWarpRows};
 
     // ---- Softmax, while P V runs
     finish_products<1>(scores);
     shared.k_turns.release_for_warp(turn);
     if (flags.last()) shared.q_turns.release_for_warp(strip);
-    products_to_scores<Variant>(scores);
+    if constexpr (kHasElementBias && !kFetchesBiasEarly) bias.fetch(params.terms.bias, terms, warp * kWarpRows);
+    products_to_scores(scores, params.terms, terms, bias, warp * kWarpRows);
     if (flags.partial()) shared.visits.wait_for_bitmap(turn).hide(scores, warp * kWarpRows, -infinity());
     const Softmax earlier = softmax;
     if (flags.first()) softmax = {};
     Softmax::Move move = softmax.follow(scores, params.scale);
-    if (any_lane(move.has_huge_pivot())) softmax.subtract_huge_pivots(scores, move);
-    softmax.weigh(scores, params.scale, move);
+    const bool skips = kTerms.skips && !any_lane(!negligible.covers(move));
+    if (!skips) {
+      if (any_lane(move.has_huge_pivot())) softmax.subtract_huge_pivots(scores, move);
+      softmax.weigh(scores, params.scale, move);
+      drop_out(scores, params.terms, terms, warp * kWarpRows);
+    }
+    if constexpr (kTerms.skips) {
+      shared.votes[group][turn].cast(warp % 4, skips);
+      counter.count(!flags.empty() && warp * kWarpRows <= terms.last_query, skips);
+    }
     const bool moved = any_lane(move.moved);
     pin(scores);
 
@@ -98,7 +125,7 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
     if (!flags.stop()) shared.k_turns.wait(turn + 1);
     finish_products<0>(out, weights);
     shared.v_turns.release_for_warp(turn);
-    weights = pack<Element>(scores);
+    weights = skips ? PackedFragment<kKeys>{} : pack<Element>(scores);
 
     // ---- `out` now has all of the visits before this one
     if (flags.first()) {
@@ -112,9 +139,10 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
       out.scale_rows(move.rescale);
     }
     shared.visits.release(turn);
-    if (flags.stop()) return;
+    if (flags.stop()) break;
     flags = shared.visits.flags(turn + 1);
   }
+  if constexpr (kTerms.skips) counter.report(params.skip_counts);
 }
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void attention_forward(const
@@ -134,7 +162,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attention_forward(cons
 
   if (warp_index() < kWarpgroup / kWarp) {
     wgmma::shrink_registers<kGroups == 2 ? 56 : 32>();
-    shared.visits.produce(program, params.tiles, params.work, Loader(shared, maps, params.work.group));
+    shared.visits.produce(program, params, Loader(shared, maps, params.work.group));
   } else {
     wgmma::grow_registers<kGroups == 2 ? 224 : 160>();
     compute(shared, params);

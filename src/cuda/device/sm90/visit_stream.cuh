@@ -4,11 +4,13 @@
 //
 //                        -> loader (1 thread): starts the visit's TMA loads      ->
 //   scheduler (1 warp):                                                              computing warpgroups
-//   walks the strips     -> painters (2 warps): draw a partial tile's bitmap     ->
+//   walks the strips     -> painters (2 warps): draw a partial tile's bitmap,    ->
+//                           and fill any tile's score terms
 #pragma once
 
 #include "cuda/device/sm90/ring.cuh"
 #include "cuda/device/sm90/scheduler.cuh"
+#include "cuda/device/steps/element_bias.cuh"
 #include "cuda/device/steps/masking.cuh"
 
 namespace tilewise::cuda {
@@ -18,10 +20,12 @@ template <int Bytes>
 class VisitStream {
   using TileBitmap = Bitmap<kQueries, kKeys, Variant::kBackward>;
 
+  static constexpr int kPaintingBytes = sizeof(TileBitmap) + (kHasTileTerms ? sizeof(TileTerms) : 0);
+
   // Short forward strips pass faster than the scheduler finds them, unless it can work well ahead.
-  static constexpr int kDepth = Variant::kBackward || kKeys > 128 || Bytes < 8 * sizeof(TileBitmap) + 1024 ? 4 : 8;
-  // Beside the widest tiles there is no room for a bitmap for each visit.
-  static constexpr int kBitmaps = kDepth * sizeof(TileBitmap) + 1024 <= Bytes ? kDepth : 2;
+  static constexpr int kDepth = Variant::kBackward || kKeys > 128 || Bytes < 8 * kPaintingBytes + 1024 ? 4 : 8;
+  // Beside the widest tiles there is no room for a painting for each visit.
+  static constexpr int kPaintings = kDepth * kPaintingBytes + 1024 <= Bytes ? kDepth : 2;
   static constexpr int kSchedulerWarp = 1;
   static constexpr int kPainters = 2;
 
@@ -33,16 +37,16 @@ class VisitStream {
   }
 
   // The whole job of the first warpgroup. One thread calls load(turn, visit, flags) for each visit.
-  template <class Load>
-  TILEWISE_INLINE void produce(const Variant::Program& program, const mask::TileMap& tiles, const WorkList& work,
-                               Load load) {
+  template <class Params, class Load>
+  TILEWISE_INLINE void produce(const Variant::Program& program, const Params& params, Load load) {
+    const mask::TileMap& tiles = params.tiles;
     const int warp = warp_index();
     if (warp == kSchedulerWarp) {
       u32 turn = 0;
-      schedule({program, specialize(tiles)}, work, [&](Visit visit, u32 flags) { post(turn++, visit, flags); });
+      schedule({program, specialize(tiles)}, params.work, [&](Visit visit, u32 flags) { post(turn++, visit, flags); });
       if constexpr (Variant::kWatchdog) wait_for_slot(turn + kDepth - 1);
     } else if (warp > kSchedulerWarp) {
-      paint(program, tiles, warp - kSchedulerWarp - 1);
+      paint(program, params, warp - kSchedulerWarp - 1);
     } else if (is_elected()) {
       TILEWISE_ROLLED
       for (u32 turn = 0;; ++turn) {
@@ -66,8 +70,14 @@ class VisitStream {
   }
 
   TILEWISE_INLINE const TileBitmap& wait_for_bitmap(u32 turn) {
-    painted_[turn % kDepth].wait(turns_.parity(turn));
+    if constexpr (!kHasTileTerms) painted_[turn % kDepth].wait(turns_.parity(turn));
     return bitmaps_[turn];
+  }
+
+  // This comes first, and then serves for the bitmap too.
+  TILEWISE_INLINE const TileTerms& wait_for_terms(u32 turn) {
+    if constexpr (kHasTileTerms) painted_[turn % kDepth].wait(turns_.parity(turn));
+    return terms_[turn];
   }
 
   TILEWISE_INLINE void release(u32 turn) { turns_.release(turn); }
@@ -97,18 +107,24 @@ class VisitStream {
     __syncwarp();
   }
 
-  TILEWISE_INLINE void paint(const Variant::Program& program, const mask::TileMap& tiles, int painter) {
+  template <class Params>
+  TILEWISE_INLINE void paint(const Variant::Program& program, const Params& params, int painter) {
     TILEWISE_ROLLED
     for (u32 turn = 0;; ++turn) {
       turns_.wait(turn);
       const VisitFlags flags = this->flags(turn);
-      if (flags.partial()) {
-        // Until the visit that last had this bitmap is released.
-        if constexpr (kBitmaps < kDepth) turns_.wait_until_free(turn - kBitmaps + kDepth);
-        // An empty visit may be the padding's, for which the mask has no entry. Nowhere, it is not asked.
-        const Visit at = visit(turn, tiles);
-        bitmaps_[turn].template draw<kPainters>(program, at.slice, flags.empty() ? kNowhere : at.query, at.key,
-                                                painter);
+      if (flags.partial() || kHasTileTerms) {
+        // Until the visit that last had this painting is released.
+        if constexpr (kPaintings < kDepth) turns_.wait_until_free(turn - kPaintings + kDepth);
+        // An empty visit may be the padding's, for which no tensor has an entry. Nowhere, none is asked.
+        const Visit at = visit(turn, params.tiles);
+        const int query = flags.empty() ? kNowhere : at.query;
+        const int thread = painter * kWarp + lane_index();
+        if constexpr (kHasElementBias)
+          ElementBias::prefetch<kPainters * kWarp>(params.terms.bias, at.slice, query, at.key, thread);
+        if constexpr (kHasTileTerms)
+          terms_[turn].template fill<kPainters * kWarp>(params, at.slice, query, at.key, thread);
+        if (flags.partial()) bitmaps_[turn].template draw<kPainters>(program, at.slice, query, at.key, painter);
       }
       painted_[turn % kDepth].arrive();
       turns_.release(turn);
@@ -116,7 +132,8 @@ class VisitStream {
     }
   }
 
-  Ring<TileBitmap, kBitmaps> bitmaps_;
+  Ring<TileBitmap, kPaintings> bitmaps_;
+  Ring<TileTerms, kHasTileTerms ? kPaintings : 1> terms_;
   Ring<Slot, kDepth> slots_;
   Turns<kDepth> turns_;
   Barrier painted_[kDepth];

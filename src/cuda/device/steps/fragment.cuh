@@ -25,7 +25,8 @@ struct Fragment {
   }
 
   // The value at a place that for_each names.
-  TILEWISE_INLINE float& at(int half, int column) { return value[column / 8 * 4 + half * 2 + column % 2]; }
+  TILEWISE_INLINE static int index(int half, int column) { return column / 8 * 4 + half * 2 + column % 2; }
+  TILEWISE_INLINE float& at(int half, int column) { return value[index(half, column)]; }
 
   TILEWISE_INLINE void scale_rows(const float (&factor)[2]) {
     for_each([&](float& x, int half, int) { x *= factor[half]; });

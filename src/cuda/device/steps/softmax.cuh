@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device/steps/fragment.cuh"
+#include "cuda/device/steps/math.cuh"
 
 namespace tilewise::cuda {
 
@@ -19,7 +20,8 @@ class Softmax {
   struct Move {
     float rescale[2];  // for sums of earlier weights
     float shift[2];
-    bool moved;  // whether `rescale` is not all ones
+    float growth[2];  // log2 of the tile's largest weight, by the pivots before it
+    bool moved;       // whether `rescale` is not all ones
 
     TILEWISE_INLINE bool has_huge_pivot() const { return is_huge(shift[0]) || is_huge(shift[1]); }
   };
@@ -35,15 +37,15 @@ class Softmax {
     });
 
     Move move{};
-    auto& [rescale, shift, moved] = move;
+    auto& [rescale, shift, growth, moved] = move;
     TILEWISE_UNROLL
     for (int half = 0; half < 2; ++half) {
       float maximum = fmaxf(largest[half][0], largest[half][1]);
       maximum = fmaxf(maximum, from_partner(maximum, 1));
       maximum = fmaxf(maximum, from_partner(maximum, 2));
-      const float growth = (maximum - pivot_[half]) * scale.log2;
-      const bool outgrown = growth > kSlack;
-      rescale[half] = outgrown ? fast_exp2(-growth) : 1;
+      growth[half] = (maximum - pivot_[half]) * scale.log2;
+      const bool outgrown = growth[half] > kSlack;
+      rescale[half] = outgrown ? fast_exp2(-growth[half]) : 1;
       pivot_[half] = outgrown ? maximum : pivot_[half];
       sum_[half] *= rescale[half];
       shift[half] = pivot_[half] == -infinity() ? 0 : pivot_[half] * scale.log2;
@@ -81,9 +83,11 @@ class Softmax {
     }
   }
 
+  TILEWISE_INLINE float sum(int half) const { return sum_over_lanes<4>(sum_[half]); }
+
   // Ends a row: `inverse` normalizes its weights.
   TILEWISE_INLINE Normalizer finish(int half, float& inverse) const {
-    const float sum = sum_over_lanes<4>(sum_[half]);
+    const float sum = this->sum(half);
     inverse = sum == 0 ? 0 : __fdividef(1, sum);
     return {sum == 0 ? 0 : pivot_[half], __logf(sum)};
   }
@@ -129,7 +133,7 @@ TILEWISE_INLINE void scores_to_weights(Fragment<Queries>& scores, const RowTerms
 
 // Turns the gradient of the weights into that of the logits.
 template <int Queries>
-TILEWISE_INLINE void through_softmax(Fragment<Queries>& gradient, Fragment<Queries>& weights,
+TILEWISE_INLINE void through_softmax(Fragment<Queries>& gradient, Fragment<Queries> weights,
                                      const RowTerms<Queries>& terms) {
   for_each_with(gradient, terms.delta,
                 [&](float& x, int half, int column, float delta) { x = weights.at(half, column) * (x - delta); });

@@ -122,9 +122,17 @@ auto __shfl_xor_sync(unsigned lanes, T value, int lane_xor) {
 
 inline int atomicAdd(int* word, int term) { return tilewise::emulator::exchange<int>(word, 0U + *word + term); }
 inline unsigned atomicAdd(unsigned* word, unsigned term) { return tilewise::emulator::exchange(word, *word + term); }
+inline unsigned long long atomicAdd(unsigned long long* word, unsigned long long term) {
+  return tilewise::emulator::exchange(word, *word + term);
+}
 inline int atomicMax(int* word, int value) { return tilewise::emulator::exchange(word, tilewise::max(*word, value)); }
 inline unsigned atomicMax(unsigned* word, unsigned value) {
   return tilewise::emulator::exchange(word, tilewise::max(*word, value));
+}
+
+template <class T>
+T __ldg(const T* from) {
+  return *from;
 }
 
 // All fibers see one memory, in the order of their turns.
@@ -147,6 +155,8 @@ inline float __fdividef(float x, float divisor) {
 extern "C" {
 float fabsf(float x) noexcept;
 float fmaxf(float x, float y) noexcept;
+float fminf(float x, float y) noexcept;
+float fmaf(float x, float y, float z) noexcept;
 void* memcpy(void* to, const void* from, decltype(sizeof 0) bytes) noexcept;
 }
 

@@ -180,6 +180,18 @@ TILEWISE_PROBE(logarithms) {
   map_floats(in, out, [](float x, float) { return __logf(x); });
 }
 
+TILEWISE_PROBE(binary_logarithms) {
+  map_floats(in, out, [](float x, float) { return fast_log2(x); });
+}
+
+TILEWISE_PROBE(reciprocals) {
+  map_floats(in, out, [](float x, float) { return fast_reciprocal(x); });
+}
+
+TILEWISE_PROBE(hyperbolic_tangents) {
+  map_floats(in, out, [](float x, float) { return fast_tanh(x); });
+}
+
 TILEWISE_PROBE(quotients) {
   map_floats(in, out, [](float x, float y) { return __fdividef(x, y); });
 }
@@ -216,6 +228,8 @@ TILEWISE_PROBE(atomics) {
   atomicAdd(common + 10, x[3]);
   atomicMax(reinterpret_cast<int*>(common + 11), static_cast<int>(x[3]));
   add_atomically(reinterpret_cast<float*>(common + 12), static_cast<float>(x[3] % 1000));
+  prefetch_line(x);
+  add_atomically_if(x[4] % 2 == 0, reinterpret_cast<float*>(common + 13), static_cast<float>(__ldg(x + 3) % 1000));
 }
 
 TILEWISE_PROBE(float_sums) {

@@ -187,9 +187,9 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemsetD32Async(CUdeviceptr dstDevice, unsigned ui, std::size_t N, CUstream /*stream*/) {
+CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, std::size_t N, CUstream /*stream*/) {
   if (context_stack.empty()) return CUDA_ERROR_INVALID_CONTEXT;
-  std::fill_n(std::bit_cast<unsigned*>(dstDevice), N, ui);
+  std::fill_n(std::bit_cast<unsigned char*>(dstDevice), N, uc);
   return CUDA_SUCCESS;
 }
 

@@ -21,6 +21,12 @@ inline void add_atomically(float* sum, float term) {
   *sum = flush_subnormal(flush_subnormal(*sum) + flush_subnormal(term));
 }
 
+inline void add_atomically_if(bool wanted, float* sum, float term) {
+  if (wanted) add_atomically(sum, term);
+}
+
+inline void prefetch_line(const void* /*address*/) {}
+
 // Only Hopper has it, so a kernel that calls it does not link.
 void add_atomically(float4* sums, float4 terms);
 

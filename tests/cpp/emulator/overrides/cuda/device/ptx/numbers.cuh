@@ -29,6 +29,10 @@ inline float infinity() { return __builtin_inff(); }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 
+inline float fast_log2(float x) { return __builtin_log2f(emulator::flush_subnormal(x)); }
+inline float fast_reciprocal(float x) { return emulator::flush_subnormal(1 / emulator::flush_subnormal(x)); }
+inline float fast_tanh(float x) { return __builtin_tanhf(x); }
+
 inline u32 select_bits(u32 mask, u32 where_set, u32 elsewhere) { return (where_set & mask) | (elsewhere & ~mask); }
 
 }  // namespace tilewise::cuda

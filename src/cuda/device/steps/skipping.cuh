@@ -1,0 +1,74 @@
+// The threshold below which a tile's weights are not worth their products. A warp decides for its own rows.
+#pragma once
+
+#include "cuda/device/steps/softmax.cuh"
+#include "cuda/device/steps/tile_terms.cuh"
+
+namespace tilewise::cuda {
+
+// Forward, a weight is at most its share of the sum so far. This needs no score, so it can run under their product.
+class NegligibleGrowth {
+ public:
+  NegligibleGrowth() = default;
+
+  TILEWISE_INLINE NegligibleGrowth(const Softmax& softmax, const TileTerms& tile, int first_row) {
+    TILEWISE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float below = FastMath::log2(tile.negligible_weight * softmax.sum(half));
+      below_[half] = first_row + lane_row(half) <= tile.last_query ? below : infinity();
+    }
+  }
+
+  // For this lane. A row that has seen no key, here or before, has grown by NaN, and loses nothing.
+  TILEWISE_INLINE bool covers(const Softmax::Move& move) const {
+    return !(move.growth[0] > below_[0]) && !(move.growth[1] > below_[1]);
+  }
+
+ private:
+  float below_[2] = {-infinity(), -infinity()};
+};
+
+// Backward, the weights are exact. For this lane.
+TILEWISE_INLINE bool are_negligible(Scores& weights, const TileTerms& tile) {
+  float largest = 0;
+  weights.for_each([&](float x, int, int) { largest = fmaxf(largest, x); });
+  return largest < tile.negligible_weight;
+}
+
+// Where warps that share a product tell each other whether they could do without it. A barrier must lie between.
+template <int Warps>
+class alignas(Warps) Votes {
+ public:
+  TILEWISE_INLINE void cast(int warp, bool skips) {
+    if (lane_index() == 0) needed_by_[warp] = !skips;
+  }
+
+  TILEWISE_INLINE bool skips(int warp) const { return !uniform(needed_by_[warp]); }
+
+  TILEWISE_INLINE bool all_skip() const {
+    u64 all = 0;
+    memcpy(&all, needed_by_, Warps);
+    return uniform(all == 0);
+  }
+
+ private:
+  u8 needed_by_[Warps];
+};
+
+// A warp's share of TileCounts.
+struct SkipCounter {
+  u32 tested = 0, skipped = 0;
+
+  TILEWISE_INLINE void count(bool has_rows, bool skips) {
+    tested += has_rows;
+    skipped += has_rows && skips;
+  }
+
+  TILEWISE_INLINE void report(u64* counts) const {
+    if (counts == nullptr || lane_index() != 0) return;
+    atomicAdd(counts, u64{tested});
+    atomicAdd(counts + 1, u64{skipped});
+  }
+};
+
+}  // namespace tilewise::cuda
