@@ -18,6 +18,7 @@ from tilewise.masks import (
     head_windows,
     partition_windows,
     prefix,
+    top_k,
     tree,
     window,
 )
@@ -45,6 +46,7 @@ __all__ = [
     "partition_windows",
     "plan",
     "prefix",
+    "top_k",
     "tree",
     "window",
 ]

@@ -6,7 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tilewise._arguments import require_position, require_tensor
 
@@ -50,6 +52,9 @@ class Layout(NamedTuple):
     def on_cpu(self) -> Layout:
         return Layout([tensor.cpu() for tensor in self.cu_seqlens], self.offsets)
 
+    def sequences(self, shape: Shape) -> int:
+        return self.cu_seqlens[0].numel() - 1 if self.cu_seqlens else shape.batch
+
     def extent(self, shape: Shape) -> tuple[int, ...]:
         """The core's Extent as ints, with -1 for what is absent."""
         sequences = self.cu_seqlens[0].numel() - 1 if self.cu_seqlens else -1
@@ -80,6 +85,32 @@ def _slices(cu_seqlens: Tensor, tokens: int) -> list[slice]:
     # Lengths on a GPU arrive unchecked, and are clamped as the kernels do it.
     origins = itertools.accumulate((min(end, tokens) for end in cu_seqlens.tolist()[1:]), max, initial=0)
     return [slice(*pair) for pair in itertools.pairwise(origins)]
+
+
+def origins(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """Where the kernels take the sequences to start, whatever cu_seqlens hold: int64, and without a wait."""
+    clamped = cu_seqlens.long().clamp(0, tokens)
+    clamped[:1].zero_()
+    return clamped.cummax(0).values
+
+
+class KeyPlaces(NamedTuple):
+    """Each is one int for all keys or, packed, a tensor with a value for each."""
+
+    sequence: Tensor | None
+    rows: Tensor | int  # the queries of its sequence
+    shift: Tensor | int  # key j is at d = 0 in row j + shift
+
+
+def place_keys(shape: Shape, layout: Layout, device: torch.device) -> KeyPlaces:
+    if not layout.cu_seqlens:
+        shift = layout.offsets[1] - layout.offsets[0] if layout.offsets else shape.queries - shape.keys
+        return KeyPlaces(None, shape.queries, shift)
+    # The keys after the last sequence form one more, without queries.
+    key_ends = origins(layout.cu_seqlens[1], shape.keys)[1:]
+    sequence = torch.searchsorted(key_ends, torch.arange(shape.keys, device=device), right=True)
+    rows = pad(origins(layout.cu_seqlens[0], shape.queries).diff(), (0, 1))[sequence]
+    return KeyPlaces(sequence, rows, rows - pad(key_ends, (0, 1))[sequence])
 
 
 def require_layout(cu_seqlens_q: object, cu_seqlens_k: object, q_offset: object, k_offset: object) -> Layout:

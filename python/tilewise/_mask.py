@@ -91,8 +91,8 @@ class Mask:
             device = self.tensors[0].device if self.tensors else torch.get_default_device()
         dense = torch.zeros(B, H, Sq, Sk, dtype=torch.bool, device=require_device("to_dense: device", device))
         shape, layout = Shape(B, H, H, Sq, Sk), self._layout_for(BATCHED).on_cpu()
-        mask = self.to(device)._evaluated(shape, layout, dense.device)
         # Only a call knows Hkv, so here any divisor of H may stand for it.
+        mask = self.to(device)._evaluated(shape._replace(kv_heads=0), layout, dense.device)
         _core.HostMask(mask.to("cpu"), shape, layout).check(imply_kv_heads=True)
         for span in layout.spans(shape):
             dense[:, :, span.queries, span.keys] = _predicates.visible(mask, H, span, layout.offsets, dense.device)
@@ -115,14 +115,14 @@ class Mask:
         return given
 
     def _evaluated(self, shape: Shape, layout: Layout, device: torch.device) -> Mask:
-        """As the core can read it: with bits in place of each function."""
+        """As the core can read it: with bits in place of each function, and ranges in place of scores."""
         for pin in self._pins:
             pin.check(shape)
         return self
 
 
 class Deferred(Mask):
-    """A mask with a Python function in it. Its program only describes it, until a call evaluates it."""
+    """A mask with a Python function or a top-k in it. Its program only describes it, until a call evaluates it."""
 
 
 class _DeferredOperation(Deferred):

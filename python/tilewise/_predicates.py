@@ -15,6 +15,8 @@ from tilewise._layout import EXTENT_INTS, Span
 if TYPE_CHECKING:
     from tilewise._mask import Mask
 
+TOP_K_INTS = 3
+
 
 class _Predicates:
     """One method per kind of leaf. Each takes its operands and returns bools that broadcast to [B, H, Sq, Sk]."""
@@ -58,7 +60,15 @@ class _Predicates:
         )
 
     def column_ranges(self) -> Tensor:
-        x, causal = self._per_query_head(next(self.tensors)[:, :, None, self.key_tokens]).unbind(-1), next(self.ints)
+        return self._within_ranges(bool(next(self.ints)))
+
+    def top_k_ranges(self) -> Tensor:
+        for _ in range(TOP_K_INTS):
+            next(self.ints)
+        return self._within_ranges(causal=False)
+
+    def _within_ranges(self, causal: bool) -> Tensor:
+        x = self._per_query_head(next(self.tensors)[:, :, None, self.key_tokens]).unbind(-1)
         if causal:
             hidden = (self.i >= x[0]) if len(x) == 1 else (self.i >= x[0]) & (self.i < x[1])
             return self.causal() & ~hidden

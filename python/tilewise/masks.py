@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tilewise._arguments import UNBOUNDED, require_bool, require_count, require_position, require_tensor, wrong_type
 from tilewise._mask import Mask, MaskMod
+from tilewise._top_k import TopK
 
 
 def causal(align: Literal["bottom_right", "top_left"] = "bottom_right") -> Mask:
@@ -122,6 +123,29 @@ def partition_windows(
 
     sizes = [(sink, gap(head + 1) - gap(head), gap(head), near) for head in range(heads)]
     return torch.tensor(sizes, dtype=torch.int32, device=device)
+
+
+def top_k(scores: Tensor, k: int, causal: bool = True, documents: Tensor | None = None) -> Mask:
+    """j is among the k best of the keys at d >= 0 or, if not causal, of all keys, by float scores [B|1, H|Hkv|1, Sk].
+
+    Ties go to the lower j. A score of -inf is never chosen, and NaN counts as +inf. The ranking ignores other masks.
+    It is confined to each packed sequence, and to each run of equal ids in `documents`, integers [B|1, Sk]; a query
+    then sees only the run that holds its key at d = 0. The choice has no gradient: to train the scores, also pass
+    them as `bias=scores[:, :, None]`.
+    """
+    if not require_tensor("top_k: scores", scores).is_floating_point() or scores.dtype.itemsize == 1:
+        raise wrong_type("top_k: scores", scores, "float32, bfloat16, float16 or float64")
+    if scores.dim() != 3:
+        raise ValueError(f"top_k: scores has shape {list(scores.shape)}; expected [B|1, H|Hkv|1, Sk]")
+    tensors: tuple[Tensor, ...] = (scores,)
+    if documents is not None:
+        ids = require_tensor("top_k: documents", documents)
+        if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+            raise wrong_type("top_k: documents", ids, "integers")
+        if ids.dim() != 2:
+            raise ValueError(f"top_k: documents has shape {list(ids.shape)}; expected [B|1, Sk]")
+        tensors = (scores, ids)
+    return TopK(tensors, min(require_count("top_k: k", k), UNBOUNDED), require_bool("top_k: causal", causal))
 
 
 def from_function(f: MaskMod) -> Mask:

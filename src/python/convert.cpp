@@ -78,6 +78,10 @@ class MaskReader {
       return Mask(Mask::Documents{next_tensor("documents: ids"), next_tensor("documents: key_ids")});
     }
     if (word == "column_ranges") return Mask(Mask::ColumnRanges{next_tensor("column_ranges: x"), next_int() != 0});
+    if (word == "top_k_ranges") {
+      for (int i = 0; i < 3; ++i) next_int();  // these are for the gather, which is Python's
+      return column_ranges(next_tensor("top_k: scores"), false);
+    }
     if (word == "blocks") return Mask(Mask::Blocks{next_tensor("blocks: keep"), next_int(), next_int()});
     if (word == "head_windows") return head_windows(next_tensor("head_windows: sizes"));
     if (word == "dense") return dense(next_tensor("dense: keep"));
