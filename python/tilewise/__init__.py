@@ -3,6 +3,7 @@
 # PyTorch loads first, so that the core shares its OpenMP threads and its NVRTC.
 import torch as _torch  # noqa: F401
 
+from tilewise import nn
 from tilewise._core import UnsupportedError
 from tilewise._mask import Mask
 from tilewise._terms import Gate
@@ -43,6 +44,7 @@ __all__ = [
     "from_function",
     "head_windows",
     "merge",
+    "nn",
     "partition_windows",
     "plan",
     "prefix",

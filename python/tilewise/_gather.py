@@ -22,7 +22,7 @@ from tilewise.masks import column_ranges
 
 _TILE = 128
 _LEAST_CHUNK = 2 * _TILE
-_MOST_TOKENS = 1 << 30  # that the core takes in one batch entry
+_MOST_TOKENS = (1 << 29) - 1  # that the core takes in one batch entry
 
 
 class _Worthwhile(NamedTuple):
@@ -62,7 +62,7 @@ def gathering(backend: Backend, call: Call) -> Backend | _Gather:
     if mask is None or not (call.q.numel() and call.k.numel()) or _needs_positions(call.terms):
         return backend
     budget = _budget(call, mask) if _pays(call, mask) else None
-    if budget is None or max(budget.slots, call.q.shape[0] * call.q.shape[1]) >= _MOST_TOKENS:
+    if budget is None or max(budget.slots, call.q.shape[0] * call.q.shape[1]) > _MOST_TOKENS:
         return backend
     return _Gather(backend, call, mask, budget)
 
@@ -183,7 +183,9 @@ class _Gather:
     def forward(self, _: Call, outputs: Outputs) -> None:
         by_row = [outputs.lse, outputs.normalizers]
         joined = [x if len(x) == 1 else x.new_empty(1, x.shape[1], len(x) * x.shape[2], *x.shape[3:]) for x in by_row]
-        self._backend.forward(self._call, outputs._replace(out=_joined(outputs.out), lse=joined[0], normalizers=joined[1]))
+        self._backend.forward(
+            self._call, outputs._replace(out=_joined(outputs.out), lse=joined[0], normalizers=joined[1])
+        )
         for into, result in zip(by_row, joined, strict=True):
             if into is not result:
                 into.copy_(self._split_rows(result))

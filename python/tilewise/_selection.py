@@ -24,17 +24,22 @@ class Stays(NamedTuple):
     end: Tensor
 
 
+def best_first(scores: Tensor) -> Tensor:
+    """The positions along the last dim, by rank. Ties go to the lower one, and NaN counts as +inf."""
+    # A GPU sorts by bits, which would tell apart the signs of NaN and of zero.
+    plain = scores.nan_to_num(math.inf, math.inf, -math.inf).add_(0.0).contiguous()
+    return plain.sort(dim=-1, descending=True, stable=True).indices
+
+
 def select(scores: Tensor, k: int, causal: bool, runs: Tensor | None) -> Stays:
     """For scores [B, E, S]. Keys compete only with those that have their number in `runs` [B|1, S], which never falls."""
     keys = scores.shape[2]
     block = _block_size(keys)
     extra = -keys % block
-    # A GPU sorts by bits, which tell apart the signs of NaN and of zero.
-    scores = scores.nan_to_num(math.inf, math.inf, -math.inf).add_(0.0)
     if extra:
         scores = pad(scores, (0, extra), value=-math.inf)
     position = torch.arange(keys + extra, device=scores.device).expand_as(scores)
-    by_rank = scores.sort(dim=2, descending=True, stable=True).indices
+    by_rank = best_first(scores)
     if runs is None:
         run_begin, run_end = position[..., :1], position.new_full((*scores.shape[:2], 1), keys)
     else:
@@ -45,7 +50,7 @@ def select(scores: Tensor, k: int, causal: bool, runs: Tensor | None) -> Stays:
 
     # Every key of an earlier run is both earlier and better.
     rivals = _count_earlier_and_better(rank, by_rank, block) if causal else rank
-    chosen = (rivals < run_begin + k) & (scores > -math.inf)
+    chosen = (rivals < run_begin + k) & (scores != -math.inf)
     if not causal:
         return Stays(run_begin.expand_as(rank)[..., :keys], (run_end * chosen)[..., :keys])
 

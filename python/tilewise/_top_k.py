@@ -38,7 +38,9 @@ class TopK(Deferred):
 
 def _check(scores: Tensor, documents: Tensor | None, shape: Shape, layout: Layout, device: torch.device) -> None:
     batch, heads, keys = scores.shape
-    fits_heads = heads in (1, shape.heads, shape.kv_heads) or (not shape.kv_heads and heads and shape.heads % heads == 0)
+    fits_heads = heads in (1, shape.heads, shape.kv_heads) or (
+        not shape.kv_heads and heads and shape.heads % heads == 0
+    )
     length, fits_keys = f"{shape.keys}", keys == shape.keys
     if layout.offsets:
         # A query finds its document among the keys' ids.
