@@ -31,7 +31,7 @@ class Call:
         terms: Terms = NO_TERMS,
     ) -> None:
         self.q, self.k, self.v, self.mask, self.layout, self.terms = q, k, v, mask, layout, terms
-        deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+        self.deterministic = deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
         self.problem = _core.Problem(q, k, v, mask, layout, scale, deterministic, None if terms is NO_TERMS else terms)
         if (layout.cu_seqlens or (mask is not None and mask.tensors)) and q.is_cuda and checks_gpu_indices():
             _core.HostMask(None if mask is None else mask.to("cpu"), Shape.of(q, k), layout.on_cpu()).check()

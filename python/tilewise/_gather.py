@@ -237,7 +237,7 @@ class _Gather:
         group = torch.arange(entries, device=x.device)
         if groups != entries:
             group //= entries // groups
-        rows = _in_wide_elements(x).unflatten(2, (groups, -1))[self._sources[0], self._sources[1], group]
+        rows = torch.unflatten(_in_wide_elements(x), 2, (groups, -1))[self._sources[0], self._sources[1], group]
         return rows.contiguous().flatten().view(x.dtype).view(1, slots, -1, x.shape[3])
 
     def _summed(self, gradient: Tensor, heads: int, bags: tuple[Tensor, Tensor, Tensor]) -> Tensor:
@@ -250,7 +250,7 @@ class _Gather:
 
     def _split_rows(self, x: Tensor) -> Tensor:
         """The inverse of `_joined_rows`."""
-        return x[0].unflatten(1, (self._shape.batch, -1)).transpose(0, 1)
+        return torch.unflatten(x[0], 1, (self._shape.batch, -1)).transpose(0, 1)
 
 
 def _joined(x: Tensor) -> Tensor:

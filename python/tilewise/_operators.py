@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewise import backends
 from tilewise._call import Call, Gradients, Outputs, Saved
+from tilewise._gather import gathering
 from tilewise._layout import Layout
 from tilewise._mask import Mask
 from tilewise._terms import NO_TERMS, Terms
@@ -63,7 +64,7 @@ def _call(inputs: Inputs) -> Call:
 
 def forward(counts_tiles: bool, inputs: Inputs) -> Outputs:
     call = _call(inputs)
-    chosen = backends.choose(inputs.backend, call)
+    chosen = gathering(backends.choose(inputs.backend, call), call)
     outputs = Outputs.empty(call.q, call.v, counts_tiles)
     chosen.forward(call, outputs)
     return outputs
@@ -76,7 +77,8 @@ def backward(
     call = _call(inputs)
     d_lse = None if d_lse is None else _stored(d_lse)
     gradients = Gradients.empty(call.q, call.k, call.v, call.terms, wanted)
-    backends.choose(inputs.backend, call).backward(call, Saved(*map(_stored, saved)), _stored(d_out), d_lse, gradients)
+    chosen = gathering(backends.choose(inputs.backend, call), call)
+    chosen.backward(call, Saved(*map(_stored, saved)), _stored(d_out), d_lse, gradients)
     return gradients
 
 

@@ -32,7 +32,7 @@ def best_first(scores: Tensor) -> Tensor:
 
 
 def select(scores: Tensor, k: int, causal: bool, runs: Tensor | None) -> Stays:
-    """For scores [B, E, S]. Keys compete only with those that have their number in `runs` [B|1, S], which never falls."""
+    """For scores [B, E, S]. Only keys with the same number in `runs` [B|1, S] compete. The numbers never fall."""
     keys = scores.shape[2]
     block = _block_size(keys)
     extra = -keys % block
@@ -43,7 +43,7 @@ def select(scores: Tensor, k: int, causal: bool, runs: Tensor | None) -> Stays:
     if runs is None:
         run_begin, run_end = position[..., :1], position.new_full((*scores.shape[:2], 1), keys)
     else:
-        runs = pad(runs, (0, extra), value=torch.iinfo(runs.dtype).max)[:, None].contiguous()
+        runs = torch.cat([runs, runs[:, -1:].expand(-1, extra)], 1)[:, None]
         run_begin, run_end = (torch.searchsorted(runs, runs, right=right).expand_as(scores) for right in (False, True))
         by_rank = by_rank.gather(2, runs.expand_as(scores).gather(2, by_rank).sort(dim=2, stable=True).indices)
     rank = torch.empty_like(by_rank).scatter_(2, by_rank, position)
@@ -88,7 +88,7 @@ def _count_earlier_and_better(rank: Tensor, by_rank: Tensor, block: int) -> Tens
 
     # The others share the key's block of positions or, coming from an earlier one, its block of ranks.
     values = torch.stack([rank, by_rank // block]).int()
-    near, close_in_rank = _count_earlier_and_lower(values.unflatten(3, (blocks, block))).flatten(3)
+    near, close_in_rank = _count_earlier_and_lower(values.view(2, *rows, blocks, block)).flatten(3)
     return distant + near + close_in_rank.gather(2, rank)
 
 
@@ -97,4 +97,4 @@ def _count_earlier_and_lower(values: Tensor) -> Tensor:
     block = values.shape[-1]
     earlier = values.new_ones(block, block, dtype=torch.bool).tril_(-1).view(torch.int64)
     lower = (values[..., None, :] < values[..., None]).view(torch.int64)
-    return lower.bitwise_and_(earlier).sum(-1, keepdim=True).view(torch.uint8).sum(-1)
+    return lower.bitwise_and_(earlier).sum(-1, keepdim=True).view(torch.uint8).sum(-1, dtype=torch.int16)
