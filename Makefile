@@ -1,10 +1,15 @@
 # Every target sets up what it needs, in .venv and build/.
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# The C++ tests and clang-tidy take each target as one translation unit, which halves a fresh build. Files of one target
+# therefore need distinct names in their anonymous namespaces. UNITY=OFF rebuilds faster after a small edit.
+UNITY ?= ON
 
 VENV := $(CURDIR)/.venv
 BIN := .venv/bin
 export PATH := $(VENV)/bin:$(PATH)
+# Or each new process would compile PyTorch's modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Directories are listed too, so that removing a file also counts as a change.
 PACKAGE_SOURCES := CMakeLists.txt pyproject.toml $(shell find include src python -name __pycache__ -prune -o -print)
@@ -52,7 +57,7 @@ format: $(TOOLS)
 # The GPU evaluates masks on index values that nobody has checked, with code that these tests run under sanitizers.
 configure: $(TOOLS)
 	@$(BIN)/cmake -S . -B build/cpp -G Ninja --log-level=WARNING -DTILEWISE_BUILD_TESTS=ON \
-	  -DTILEWISE_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1 \
+	  -DTILEWISE_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DCMAKE_UNITY_BUILD=$(UNITY) -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
 	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DPython_EXECUTABLE="$(VENV)/bin/python" || { \
 	  echo "The C++ tests need GoogleTest. If that is what is missing, install libgtest-dev and libgmock-dev" \
 	    "(Debian, Ubuntu) or gtest-devel and gmock-devel (Fedora). 'make test-python' works without it." >&2; exit 1; }

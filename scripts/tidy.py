@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,14 +12,23 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 
 
+def own_sources(unit: Path) -> set[Path]:
+    """The project's sources in a translation unit, which is one source or a unity build's list of them."""
+    names = re.findall(r'^#include "(.+)"$', unit.read_text(), re.MULTILINE) if unit.parent.name == "Unity" else [unit]
+    sources = {Path(name).resolve() for name in names}
+    return {source for source in sources if any(source.is_relative_to(ROOT / folder) for folder in ("src", "tests"))}
+
+
 def own_commands(builds: list[Path]) -> dict[Path, dict[str, str]]:
-    """One command a source, since clang-tidy would repeat its work for each build and instruction set."""
+    """Only those that add a source, since clang-tidy would repeat its work for each build and instruction set."""
     commands: dict[Path, dict[str, str]] = {}
+    covered: set[Path] = set()
     for build in builds:
         for command in json.loads((build / "compile_commands.json").read_text()):
-            source = Path(command["file"]).resolve()
-            if source.is_relative_to(ROOT / "src") or source.is_relative_to(ROOT / "tests"):
-                commands.setdefault(source, command)
+            unit = Path(command["file"]).resolve()
+            if added := own_sources(unit) - covered:
+                commands[unit] = command
+                covered |= added
     return commands
 
 
@@ -34,13 +44,13 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as database, ThreadPoolExecutor(flags.jobs) as pool:
         Path(database, "compile_commands.json").write_text(json.dumps(list(commands.values())))
 
-        def tidy(source: Path) -> subprocess.CompletedProcess[str]:
-            return subprocess.run(["clang-tidy", "--quiet", "-p", database, source], capture_output=True, text=True)
+        def tidy(unit: Path) -> subprocess.CompletedProcess[str]:
+            return subprocess.run(["clang-tidy", "--quiet", "-p", database, unit], capture_output=True, text=True)
 
         failures = [run for run in pool.map(tidy, commands) if run.returncode != 0]
     for run in failures:
         print(run.stdout, run.stderr, sep="", end="")
-    print(f"clang-tidy: findings in {len(failures)} of {len(commands)} sources")
+    print(f"clang-tidy: findings in {len(failures)} of {len(commands)} translation units")
     return 1 if failures else 0
 
 

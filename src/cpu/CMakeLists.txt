@@ -1,4 +1,6 @@
 target_sources(tilewise PRIVATE backend.cpp backward.cpp dq_sum.cpp forward.cpp isa.cpp tile_mask.cpp)
+# The two passes give their helpers the same names.
+set_source_files_properties(forward.cpp TARGET_DIRECTORY tilewise PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Builds the kernels into namespace `isa`, with the compiler options that follow it.
 function(tilewise_add_cpu_kernels isa)

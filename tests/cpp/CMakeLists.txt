@@ -1,10 +1,34 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+function(build_without_sanitizers target)
+  target_compile_options(${target} PRIVATE -fno-sanitize=all)
+  target_link_options(${target} PRIVATE -fno-sanitize=all)
+endfunction()
+
+get_target_property(cuda_includes tilewise INCLUDE_DIRECTORIES)
+list(REMOVE_ITEM cuda_includes ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+
+# The part of the library that calls NVRTC, for programs without sanitizers.
+set(nvrtc_caller_sources core/text.cpp cuda/compiler.cpp tuning/disk_cache.cpp)
+list(TRANSFORM nvrtc_caller_sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
+add_library(tilewise_nvrtc_caller OBJECT ${nvrtc_caller_sources} ${PROJECT_BINARY_DIR}/src/cuda/embedded.cpp)
+build_without_sanitizers(tilewise_nvrtc_caller)
+target_include_directories(tilewise_nvrtc_caller PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(tilewise_nvrtc_caller SYSTEM PRIVATE ${cuda_includes})
+target_link_libraries(tilewise_nvrtc_caller PUBLIC ${CMAKE_DL_LIBS})
+
+add_executable(tilewise_unsanitized_compiler unsanitized_compiler.cpp)
+build_without_sanitizers(tilewise_unsanitized_compiler)
+target_link_libraries(tilewise_unsanitized_compiler PRIVATE tilewise_nvrtc_caller)
+
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(tilewise_tests ${test_sources})
 target_include_directories(tilewise_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(tilewise_tests PRIVATE tilewise GTest::gmock GTest::gtest_main)
+target_compile_definitions(tilewise_tests PRIVATE
+  TILEWISE_UNSANITIZED_COMPILER="$<TARGET_FILE:tilewise_unsanitized_compiler>")
+add_dependencies(tilewise_tests tilewise_unsanitized_compiler)
 # NVRTC is opened by name, and may lie in a wheel.
 gtest_discover_tests(tilewise_tests PROPERTIES ENVIRONMENT_MODIFICATION
   LD_LIBRARY_PATH=path_list_prepend:${TILEWISE_NVRTC_PREFIX}/lib)

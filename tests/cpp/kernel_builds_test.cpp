@@ -4,6 +4,7 @@
 
 #include "cuda/compiler.h"
 #include "cuda/variant.h"
+#include "unsanitized_compiler.h"
 
 namespace tilewise::cuda {
 namespace {
@@ -101,7 +102,7 @@ std::vector<Build> sm80_builds() {
 }
 
 void expect_clean(const std::string& source, int capability) {
-  const Compiled compiled = compile(source, capability);
+  const Compiled compiled = compile_unsanitized(source, capability);
   EXPECT_TRUE(compiled.cubin.starts_with("\177ELF"));
   EXPECT_THAT(compiled.report, testing::HasSubstr("0 bytes spill stores")) << "the report has a new form";
   // ptxas says "Performance Loss" when it serializes wgmma, and "ignored" of setmaxnreg.

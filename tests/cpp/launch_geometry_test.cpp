@@ -10,13 +10,13 @@
 namespace tilewise::cuda {
 namespace {
 
-constexpr Machine kH100{90, 132, 50 << 20, 227 << 10};
+constexpr Machine kWholeH100{90, 132, 50 << 20, 227 << 10};
 
 WorkList work_of(const Workload& workload) {
   Arena nowhere;
   const Sweep sweep = sweeps_for(workload).back();
   const mask::Plan plan = mask::lay_out_plan({}, workload.shape, {}, workload.pass, sweep.tile, nowhere);
-  return work_list(workload, sweep, plan.tiles, kH100);
+  return work_list(workload, sweep, plan.tiles, kWholeH100);
 }
 
 void expect_each_strip_once_in_rising_rank(const Workload& workload) {
@@ -70,7 +70,7 @@ TEST(WorkList, HoldsEveryStripOnceAndEachOwnersInRisingRank) {
 TEST(WorkList, ACohortsKeysAndValuesFitTheCache) {
   const WorkList work = work_of({{2, 16, 16, 16384, 16384, 128, 128}, Pass::forward});
   EXPECT_GT(work.cohort, 1U);
-  EXPECT_LE(work.cohort * 16384 * 128 * 4, static_cast<u32>(kH100.l2_bytes));
+  EXPECT_LE(work.cohort * 16384 * 128 * 4, static_cast<u32>(kWholeH100.l2_bytes));
 }
 
 TEST(WorkList, TheLongestStripsStartAWaveBeforeTheEnd) {

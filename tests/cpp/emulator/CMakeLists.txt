@@ -1,14 +1,7 @@
 # Runs the GPU kernels on the host. The library's own code opens the stand-ins for the driver and NVRTC, which the test
 # executable has already loaded.
 include_directories(. ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
-get_target_property(cuda_includes tilewise INCLUDE_DIRECTORIES)
-list(REMOVE_ITEM cuda_includes ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 include_directories(SYSTEM ${cuda_includes})
-
-function(build_without_sanitizers target)
-  target_compile_options(${target} PRIVATE -fno-sanitize=all)
-  target_link_options(${target} PRIVATE -fno-sanitize=all)
-endfunction()
 
 # It checks for itself what it touches, and every lane of every instruction passes through it.
 add_library(tilewise_emulator_objects OBJECT

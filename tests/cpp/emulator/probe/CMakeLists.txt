@@ -10,15 +10,13 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS probes.cuh)
 file(READ probes.cuh probes_text)
 configure_file(probes_text.cpp.in probes_text.cpp @ONLY)
 
-set(library_sources core/tensor.cpp core/text.cpp cuda/compiler.cpp cuda/driver.cpp tuning/disk_cache.cpp)
-list(TRANSFORM library_sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 add_executable(tilewise_instruction_tests probe_test.cpp ${CMAKE_CURRENT_BINARY_DIR}/probes_text.cpp
-  ${library_sources} ${PROJECT_BINARY_DIR}/src/cuda/embedded.cpp)
+  ${PROJECT_SOURCE_DIR}/src/core/tensor.cpp ${PROJECT_SOURCE_DIR}/src/cuda/driver.cpp)
 set_target_properties(tilewise_instruction_tests PROPERTIES ENABLE_EXPORTS ON)
 target_compile_definitions(tilewise_instruction_tests PRIVATE
   TILEWISE_EMULATED_PROBES="$<TARGET_FILE_NAME:tilewise_emulated_probes>")
 build_without_sanitizers(tilewise_instruction_tests)
-target_link_libraries(tilewise_instruction_tests PRIVATE tilewise_emulator_objects GTest::gtest_main ${CMAKE_DL_LIBS})
+target_link_libraries(tilewise_instruction_tests PRIVATE tilewise_emulator_objects tilewise_nvrtc_caller GTest::gtest_main)
 add_dependencies(tilewise_instruction_tests tilewise_emulated_probes)
 # NVRTC may lie in a wheel. RPATH, unlike RUNPATH, also serves NVRTC's own search for libnvrtc-builtins.
 set_target_properties(tilewise_instruction_tests PROPERTIES BUILD_RPATH ${TILEWISE_NVRTC_PREFIX}/lib)
