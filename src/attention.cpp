@@ -31,15 +31,16 @@ struct FoundPlan {
 };
 
 // The mask's own plan if it has one for these tiles (another head dim may want others), else one in the workspace.
+// A gate's threshold makes the plan depend on more than the mask.
 FoundPlan find_plan(const Backend& backend, const Call& call, Arena& workspace) {
   const Problem& problem = call.problem;
   const TileShape tile = backend.tile_shape(problem, call.pass());
   const auto& analysis = problem.mask().analysis();
-  if (analysis && analysis->tiles[static_cast<int>(call.pass())] == tile) {
+  if (analysis && analysis->tiles[static_cast<int>(call.pass())] == tile && !mask::has_gate_test(problem)) {
     auto plan = mask::stored_plan(problem.mask(), problem.shape(), problem.layout(), call.pass());
     if (plan) return {*std::move(plan), false};
   }
-  mask::Plan plan = mask::lay_out_plan(problem.mask(), problem.shape(), problem.layout(), call.pass(), tile, workspace);
+  mask::Plan plan = mask::lay_out_plan(problem, call.pass(), tile, workspace);
   const bool stored = plan.tiles.stored;
   return {std::move(plan), stored};
 }
@@ -62,7 +63,11 @@ void run(const Call& call, const Resources& resources) {
   check_resources(resources, workspace_bytes(call, resources.threads));
   const Backend& backend = backend_of(call.problem.device());
   Arena workspace(resources.workspace);
-  const auto [plan, needs_building] = find_plan(backend, call, workspace);
+  auto [plan, needs_building] = find_plan(backend, call, workspace);
+  if (const auto& counts = call.outputs.tile_counts; counts && call.pass() == Pass::forward) {
+    backend.clear(*counts, resources);
+    if (plan.gate) plan.gate->counts = counts->data;
+  }
   if (needs_building) backend.build({&plan, 1}, call.problem.device(), resources);
   backend.run(call, plan, workspace, resources);
 }

@@ -27,6 +27,9 @@ class Backend {
 
   virtual TileShape tile_shape(const Problem& problem, Pass pass) const = 0;
 
+  // Fills a contiguous tensor with zeros.
+  virtual void clear(const Tensor& tensor, const Resources& resources) const = 0;
+
   // One stored plan, or the two of an analysis.
   virtual void build(std::span<const mask::Plan> plans, Device device, const Resources& resources) const = 0;
 

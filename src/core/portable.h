@@ -72,6 +72,14 @@ TILEWISE_INLINE int bit_width(u32 x) {
 #endif
 }
 
+TILEWISE_INLINE int bit_count(u32 x) {
+#ifdef __CUDACC_RTC__
+  return __popc(x);
+#else
+  return __builtin_popcount(x);
+#endif
+}
+
 // No length or count of batch entries or heads exceeds this, so a sum of four positions fits an int.
 constexpr int kMaxLength = (1 << 29) - 1;
 

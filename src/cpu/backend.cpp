@@ -1,5 +1,7 @@
 #include "backend.h"
 
+#include <cstring>
+
 #include "core/text.h"
 #include "cpu/isa.h"
 #include "cpu/passes.h"
@@ -25,6 +27,10 @@ class CpuBackend final : public Backend {
   }
 
   TileShape tile_shape(const Problem& /*problem*/, Pass /*pass*/) const override { return {kTile, kTile}; }
+
+  void clear(const Tensor& tensor, const Resources& /*resources*/) const override {
+    std::memset(tensor.data, 0, tensor.elements() * size_of(tensor.dtype));
+  }
 
   void build(std::span<const mask::Plan> plans, Device /*device*/, const Resources& resources) const override {
     for (const mask::Plan& plan : plans) mask::build_on_host(plan, resources.threads);

@@ -47,6 +47,10 @@ class CudaBackend final : public Backend {
     return sweeps_for(workload_on_its_gpu(problem, pass)).front().tile;
   }
 
+  void clear(const Tensor& tensor, const Resources& resources) const override {
+    Stream(tensor.device.index, resources.stream).zero(tensor.data, tensor.elements() * size_of(tensor.dtype));
+  }
+
   void build(std::span<const mask::Plan> plans, Device device, const Resources& resources) const override {
     build_plans(plans, Stream(device.index, resources.stream));
   }

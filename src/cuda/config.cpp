@@ -12,7 +12,8 @@ namespace {
 int band_width_of(const Problem& problem) {
   const auto& terms = problem.mask().terms();
   const auto* band = terms.size() == 1 ? std::get_if<Mask::Window>(&terms.front()) : nullptr;
-  if (band == nullptr) return 0;
+  // A gate's threshold drops blocks, which the tiles for wide bands would straddle.
+  if (band == nullptr || mask::has_gate_test(problem)) return 0;
   const int keys = problem.shape().keys;
   const auto reach = [&](std::optional<std::int64_t> side) { return clamp<i64>(side.value_or(keys), 0, keys); };
   return static_cast<int>(min<i64>(reach(band->left) + reach(band->right) + 1, keys));

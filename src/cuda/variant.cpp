@@ -1,5 +1,7 @@
 #include "cuda/variant.h"
 
+#include <algorithm>
+
 #include "core/environment.h"
 #include "core/text.h"
 
@@ -68,7 +70,10 @@ std::string attention_source(const Variant& variant, const mask::Plan& plan) {
                           constant("kWatchdog", is_switched_on("TILEWISE_WATCHDOG"))));
 }
 
-std::string planning_source(const mask::Program& program) { return source_of("planning.cuh", program_type(program)); }
+std::string planning_source(const mask::Program& program) {
+  const bool gated = std::ranges::count(program.ops, mask::Op::kept_blocks) > 0;
+  return source_of(gated ? "gate_planning.cuh" : "planning.cuh", program_type(program));
+}
 
 std::string term_gradients_source() { return source_of("term_gradients.cuh", ""); }
 

@@ -1,9 +1,11 @@
 // Turns the terms of a public Mask into the leaves that kernels evaluate. Offsets end here: each leaf is shifted so
 // that kernels count positions from the tensors' own first tokens.
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "mask/plan.h"
+#include "scores/lower.h"
 
 namespace tilewise::mask {
 namespace {
@@ -229,6 +231,46 @@ Plan lower(const Mask& mask, const Shape& shape, const Layout& layout, Arena& st
   return plan;
 }
 
+std::optional<double> gate_threshold(const Problem& problem) {
+  const auto& gate = problem.terms().gate;
+  return gate ? gate->threshold : std::nullopt;
+}
+
+KeptBlocks lay_out_kept_blocks(const Shape& shape, const Sequences& sequences, Arena& storage) {
+  constexpr int kSize = KeptBlocks::kSize;
+  const int words_per_row = ceil_div(shape.keys, kSize * kWordBits);
+  const i64 words_per_set =
+      sequences.packed ? first_word_of(sequences.count + 1, shape.queries / kSize, shape.keys / kSize, words_per_row)
+                       : i64{ceil_div(shape.queries, kSize)} * words_per_row;
+  return {storage.take<u32>(words_per_set * shape.batch * shape.heads), words_per_set, words_per_row, shape.heads,
+          sequences.packed};
+}
+
+void add_gate_test(const Problem& problem, Plan& plan, Arena& storage) {
+  const Shape& shape = problem.shape();
+  const scores::Kinds kinds = scores::kinds_of(problem, nullptr);
+  const scores::Inputs inputs = scores::inputs_of(problem);
+  TileMap& tiles = plan.tiles;
+  GateTest gate{.alpha = inputs.alpha,
+                .delta = inputs.delta,
+                .key_bias = kinds.bias == scores::Bias::per_key ? inputs.bias : scores::Floats{},
+                .activation = kinds.gate,
+                .scale = inputs.factors.scale,
+                .log_threshold = static_cast<float>(std::log(gate_threshold(problem).value_or(0))),
+                .sequences = tiles.sequences,
+                .batch = shape.batch,
+                .heads = shape.heads,
+                .kept = lay_out_kept_blocks(shape, tiles.sequences, storage)};
+  gate.deltas = storage.take<Extremes>(gate.tasks(GateTest::kKeyBlocks));
+  plan.gate = gate;
+  plan.program.leaves.push_back({.kept_blocks = gate.kept});
+  plan.program.ops.insert(plan.program.ops.end(), {Op::kept_blocks, Op::both});
+  tiles.stored = true;
+  tiles.batches = shape.batch;
+  tiles.entries = shape.heads;
+  tiles.heads_per_entry = Divisor::of(1);
+}
+
 Plan cut_into_tiles(Plan plan, Pass pass, TileShape tile, Arena& storage) {
   TileMap& tiles = plan.tiles;
   const Sequences& sequences = tiles.sequences;
@@ -265,6 +307,17 @@ Integers integers_of(const Tensor& tensor) {
 Plan lay_out_plan(const Mask& mask, const Shape& shape, const Layout& layout, Pass pass, TileShape tile,
                   Arena& storage) {
   return cut_into_tiles(lower(mask, shape, layout, storage), pass, tile, storage);
+}
+
+bool has_gate_test(const Problem& problem) {
+  return gate_threshold(problem) && problem.shape().batch > 0 && problem.shape().heads > 0 &&
+         scores::kinds_of(problem, nullptr).bias != scores::Bias::per_element;
+}
+
+Plan lay_out_plan(const Problem& problem, Pass pass, TileShape tile, Arena& storage) {
+  Plan plan = lower(problem.mask(), problem.shape(), problem.layout(), storage);
+  if (has_gate_test(problem)) add_gate_test(problem, plan, storage);
+  return cut_into_tiles(std::move(plan), pass, tile, storage);
 }
 
 std::array<Plan, 2> lay_out_analysis(const Mask& mask, const Shape& shape, const Layout& layout,

@@ -2,7 +2,7 @@
 #include "mask/plan.h"
 
 #include <algorithm>
-#include <bit>
+#include <atomic>
 
 #include "core/parallel.h"
 
@@ -52,12 +52,24 @@ void sort_strips(const TileMap& tiles, i64 set) {
   }
 }
 
+void test_gate(const GateTest& gate, const Program& program, int threads) {
+  parallel_for(gate.tasks(GateTest::kKeyBlocks), threads, [&](i64 task, int) { gate.bound_keys(task); });
+  parallel_for(gate.tasks(GateTest::kQueryBlocks), threads, [&](i64 task, int) {
+    const auto [tested, skipped] = gate.keep_blocks(program, task);
+    if (tested == 0) return;
+    auto& counts = *static_cast<TileCounts*>(gate.counts);
+    std::atomic_ref(counts.gate_tested) += tested;
+    std::atomic_ref(counts.gate_skipped) += skipped;
+  });
+}
+
 }  // namespace
 
 void build_on_host(const Plan& plan, int threads) {
   const TileMap& tiles = plan.tiles;
   if (tiles.sequences.packed) tiles.sequences.find_origins();
   parallel_for(threads, threads, [&](i64 share, int) { digest(plan.program, share, threads); });
+  if (plan.gate) test_gate(*plan.gate, plan.program, threads);
   parallel_for(tiles.stored_strips(), threads, [&](i64 stored, int) {
     const auto [slice, strip, exists] = tiles.stored_strip(stored);
     if (exists && strip % kWordBits == 0) screen(plan, slice, strip);
@@ -68,7 +80,7 @@ void build_on_host(const Plan& plan, int threads) {
     for (int index = 0; exists && index < word_count(plan, slice); ++index) {
       TileWord& word = tiles.words_of(slice, strip)[index];
       if (word.visited != 0) word = classify(plan, slice, strip, index);
-      count += std::popcount(word.visited);
+      count += bit_count(word.visited);
     }
     tiles.counts[stored] = count;
   });

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/arena.h"
+#include "mask/gate.h"
 #include "mask/tile_map.h"
 #include "tilewise/attention.h"
 
@@ -27,12 +28,20 @@ struct Program {
 struct Plan {
   Program program;
   TileMap tiles;
+  std::optional<GateTest> gate;  // decides the program's last leaf
 };
 
 // Gives a checked mask its place in `storage`, whose size follows from the shapes alone. Nothing is read or written:
 // if `tiles.stored`, a back end must build the plan before it is used.
 Plan lay_out_plan(const Mask& mask, const Shape& shape, const Layout& layout, Pass pass, TileShape tile,
                   Arena& storage);
+
+// Whether the gate's threshold can drop anything. It cannot beside a bias for each element: any of those may hide the
+// key with a row's largest gate, and only reading them all would tell.
+bool has_gate_test(const Problem& problem);
+
+// The same for a whole problem: its mask, and the blocks that its gate's threshold leaves.
+Plan lay_out_plan(const Problem& problem, Pass pass, TileShape tile, Arena& storage);
 
 // A Mask::Analysis holds the forward plan and the backward one, which share their program and sequences.
 std::array<Plan, 2> lay_out_analysis(const Mask& mask, const Shape& shape, const Layout& layout,

@@ -18,9 +18,22 @@
 
 namespace tilewise::mask {
 
-enum class Op : u8 { band, prefix, head_windows, key_ranges, ids, blocks, bit_tiles, dense, both, either, invert };
+enum class Op : u8 {
+  band,
+  prefix,
+  head_windows,
+  key_ranges,
+  ids,
+  blocks,
+  bit_tiles,
+  dense,
+  kept_blocks,
+  both,
+  either,
+  invert
+};
 
-constexpr int kMaxLeaves = 32;
+constexpr int kMaxLeaves = 32;  // of a caller's mask; a gate's leaf comes once those are combined
 
 TILEWISE_INLINE constexpr bool is_leaf(Op op) { return op < Op::both; }
 
@@ -33,6 +46,7 @@ union Leaf {
   Blocks blocks;
   BitTiles bit_tiles;
   Dense dense;
+  KeptBlocks kept_blocks;
 
   template <class Ask>
   TILEWISE_INLINE auto visit(Op op, Ask ask) const {
@@ -44,6 +58,7 @@ union Leaf {
       case Op::ids: return ask(ids);
       case Op::blocks: return ask(blocks);
       case Op::bit_tiles: return ask(bit_tiles);
+      case Op::kept_blocks: return ask(kept_blocks);
       default: return ask(dense);
     }
   }

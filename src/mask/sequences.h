@@ -20,6 +20,13 @@ struct Tiling {
   }
 };
 
+// Where a packed sequence's strips start, in words of 32 tiles. Only whole owned tiles get room for
+// `words_per_strip`. Beside those, each sequence gets the room that one of its own strips needs, by the rule that gives
+// tiles their ids. So many short sequences take little memory.
+TILEWISE_INLINE i64 first_word_of(int sequence, int owned_tiles_before, int visited_tiles_before, int words_per_strip) {
+  return i64{owned_tiles_before} * words_per_strip + visited_tiles_before / kWordBits + sequence;
+}
+
 struct PlacedTile {
   Slice slice;
   int tile;

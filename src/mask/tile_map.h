@@ -79,10 +79,8 @@ struct TileMap {
     return sequences.is_padding(slice) ? 0 : ceil_div(visited.length(slice), visited.size);
   }
 
-  // Only whole tiles of `owned` get room for `words_per_strip`. Beside those, each packed sequence gets the room that
-  // one of its own strips needs, by the rule that gives tiles their ids. So many short sequences take little memory.
   TILEWISE_INLINE i64 word_offset(int owned_origin, int visited_origin, int sequence) const {
-    return i64{owned_origin / owned.size} * words_per_strip + visited_origin / (visited.size * kWordBits) + sequence;
+    return first_word_of(sequence, owned_origin / owned.size, visited_origin / visited.size, words_per_strip);
   }
 
   TILEWISE_INLINE TileWord* words_of(Slice slice, int strip) const {

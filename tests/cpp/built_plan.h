@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "backend.h"
 #include "mask/plan.h"
 #include "random_masks.h"
 
@@ -14,12 +15,16 @@ class BuiltPlan {
  public:
   BuiltPlan(const Mask& mask, const Shape& shape, const Layout& layout, Pass pass = Pass::forward,
             TileShape tile = {128, 128}) {
-    Arena counter;
-    lay_out_plan(mask, shape, layout, pass, tile, counter);
-    storage_.resize(counter.used() / sizeof(Line));
-    Arena arena(storage_.data());
-    plan_ = lay_out_plan(mask, shape, layout, pass, tile, arena);
+    lay_out([&](Arena& arena) { return lay_out_plan(mask, shape, layout, pass, tile, arena); });
     if (plan_.tiles.stored) build_on_host(plan_, 1);
+  }
+
+  // Of a problem whose gate has a threshold, by the back end of its device.
+  BuiltPlan(const Problem& problem, Pass pass, TileShape tile, TileCounts* counts = nullptr) {
+    lay_out([&](Arena& arena) { return lay_out_plan(problem, pass, tile, arena); });
+    if (plan_.gate) plan_.gate->counts = counts;
+    const bool on_gpu = problem.device().kind == Device::Kind::cuda;
+    (on_gpu ? cuda::backend() : cpu::backend()).build({&plan_, 1}, problem.device(), {});
   }
 
   const Plan& operator*() const { return plan_; }
@@ -30,6 +35,15 @@ class BuiltPlan {
     Line() { std::fill(std::begin(bytes), std::end(bytes), 0xA5); }
     u8 bytes[Resources::kAlignment];
   };
+
+  template <class LayOut>
+  void lay_out(LayOut in) {
+    Arena counter;
+    in(counter);
+    storage_.resize(counter.used() / sizeof(Line));
+    Arena arena(storage_.data());
+    plan_ = in(arena);
+  }
 
   std::vector<Line> storage_;
   Plan plan_;

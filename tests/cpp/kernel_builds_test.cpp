@@ -166,6 +166,11 @@ INSTANTIATE_TEST_SUITE_P(Hopper, KernelBuilds, testing::ValuesIn(hopper_builds()
 INSTANTIATE_TEST_SUITE_P(Sm80, KernelBuilds, testing::ValuesIn(sm80_builds()), name_of);
 INSTANTIATE_TEST_SUITE_P(, PlanningBuilds, testing::ValuesIn(planning_builds()), name_of);
 
+TEST(KernelBuild, PlanningWithAGatesThreshold) {
+  using mask::Op;
+  expect_clean(planning_source({.ops = {Op::band, Op::ids, Op::both, Op::kept_blocks, Op::both}}), 90);
+}
+
 TEST(KernelBuild, Copy) { expect_clean(copy_source(), 80); }
 
 TEST(KernelBuild, AnErrorCarriesTheCompilersMessage) {

@@ -6,6 +6,7 @@
 
 #include "mask/geometry.h"
 #include "mask/integers.h"
+#include "mask/sequences.h"
 
 namespace tilewise::mask {
 
@@ -72,6 +73,10 @@ struct Dense {
   }
 };
 
+TILEWISE_INLINE Interval blocks_of(Interval tokens, int size) {
+  return {tokens.begin / size, ceil_div(tokens.end, size)};
+}
+
 // Joins cover_of(row, column) over a rectangle of blocks.
 template <class CoverOf>
 TILEWISE_INLINE Cover cover_of_blocks(Interval rows, Interval columns, CoverOf cover_of) {
@@ -127,6 +132,40 @@ struct Blocks {
   }
 };
 
+// The blocks that a gate's threshold leaves: a bit for each, in every batch entry and head. See mask/gate.h.
+struct KeptBlocks {
+  static constexpr int kSize = 128;
+
+  u32* words;  // [batch, heads, words_per_set]
+  i64 words_per_set;
+  int words_per_row, heads;
+  bool packed;
+
+  TILEWISE_INLINE u32* row(Slice slice, int index) const {
+    const i64 first =
+        packed ? first_word_of(slice.sequence, slice.first_query / kSize, slice.first_key / kSize, words_per_row) : 0;
+    return words + (i64{slice.batch} * heads + slice.head) * words_per_set + first + i64{index} * words_per_row;
+  }
+
+  TILEWISE_INLINE bool at(Slice slice, int index, int column) const {
+    return (row(slice, index)[column / kWordBits] >> (column & 31) & 1) != 0;
+  }
+
+  TILEWISE_INLINE Cover cover(Slice slice, Rect rect) const {
+    return cover_of_blocks(blocks_of(rect.queries, kSize), blocks_of(rect.keys, kSize), [&](int index, int column) {
+      const bool kept = at(slice, index, column);
+      return Cover{kept, !kept};
+    });
+  }
+
+  template <int Words>
+  TILEWISE_INLINE Bits<Words> column(Slice slice, int key, int first_query) const {
+    return Bits<Words>::from([&](int i) {
+      return at(slice, min(first_query + i * kWordBits, slice.queries - 1) / kSize, key / kSize) ? ~0U : 0U;
+    });
+  }
+};
+
 // As Mask::BitTiles.
 struct BitTiles {
   static constexpr int kSize = 128;
@@ -143,8 +182,7 @@ struct BitTiles {
   }
 
   TILEWISE_INLINE Cover cover(Slice slice, Rect rect) const {
-    const auto blocks_of = [](Interval tokens) { return Interval{tokens.begin / kSize, ceil_div(tokens.end, kSize)}; };
-    return cover_of_blocks(blocks_of(rect.queries), blocks_of(rect.keys), [&](int row, int column) {
+    return cover_of_blocks(blocks_of(rect.queries, kSize), blocks_of(rect.keys, kSize), [&](int row, int column) {
       const i64 code = code_at(slice, row, column);
       return Cover{code != kHidden, code != kVisible};
     });

@@ -153,6 +153,8 @@ inline float __fdividef(float x, float divisor) {
 }
 
 extern "C" {
+float exp2f(float x) noexcept;
+float log2f(float x) noexcept;
 float fabsf(float x) noexcept;
 float fmaxf(float x, float y) noexcept;
 float fminf(float x, float y) noexcept;

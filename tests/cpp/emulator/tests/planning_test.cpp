@@ -7,6 +7,7 @@
 #include "backend.h"
 #include "built_plan.h"
 #include "experiment.h"
+#include "random_gates.h"
 #include "stand_ins/gpus.h"
 #include "tests/any_leaf.h"
 
@@ -68,6 +69,26 @@ TEST_P(EmulatedPlans, AreThoseOfTheCpu) {
       expect_same_plans(leaf.known().mask, random.shape(), random.layout(), {any_tile(random), any_tile(random)});
     }
   }
+}
+
+// One form of mask, whose ranges leave many blocks partly visible.
+TEST_P(EmulatedPlans, DropTheBlocksThatTheCpuDropsForAGate) {
+  i64 skipped = 0;
+  for (unsigned seed = 0; seed < 6; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    mask::RandomMasks random({seed, GetParam(), 200, seed == 0 ? 9000 : 700});
+    const Mask mask = random.band().mask | random.ranges(true).mask;
+    mask::RandomGate gate(random);
+    const Pass pass = seed % 2 == 0 ? Pass::forward : Pass::backward;
+    const TileShape tile{64, 128};
+    TileCounts on_gpu{}, on_cpu{};
+    expect_same(*mask::BuiltPlan(gate.problem(mask, kSm80), pass, tile, &on_gpu),
+                *mask::BuiltPlan(gate.problem(mask), pass, tile, &on_cpu));
+    EXPECT_EQ(on_gpu.gate_tested, on_cpu.gate_tested);
+    EXPECT_EQ(on_gpu.gate_skipped, on_cpu.gate_skipped);
+    skipped += on_gpu.gate_skipped;
+  }
+  EXPECT_GT(skipped, 0);
 }
 
 // More tiles in a strip than a block has threads, and more sequences than a warp has lanes.
