@@ -38,7 +38,7 @@ class CpuBackend final : public Backend {
 
   void reserve(const Call& call, const mask::Plan& plan, int threads, Arena& workspace) const override {
     const auto reserve_pass = call.pass() == Pass::forward ? reserve_forward : reserve_backward;
-    reserve_pass(call.problem.shape(), plan, threads, workspace);
+    reserve_pass(call, plan, threads, workspace);
   }
 
   void run(const Call& call, const mask::Plan& plan, Arena& workspace, const Resources& resources) const override {

@@ -6,6 +6,7 @@
 #include "cpu/passes.h"
 #include "cpu/scale.h"
 #include "cpu/schedule.h"
+#include "cpu/term_gradients.h"
 #include "cpu/tile_mask.h"
 #include "cpu/tiles.h"
 
@@ -14,7 +15,7 @@ namespace {
 
 // A name that ends in _t has a token in each column.
 struct Scratch {
-  Scratch(const Shape& shape, Arena& arena)
+  Scratch(const Shape& shape, scores::Kinds kinds, Arena& arena)
       : k(take_matrix(arena, kTile, shape.head_dim)),
         k_t(take_matrix(arena, shape.head_dim, kTile)),
         v_t(take_matrix(arena, shape.value_dim, kTile)),
@@ -23,19 +24,27 @@ struct Scratch {
         q(take_matrix(arena, kTile, shape.head_dim)),
         d_out(take_matrix(arena, kTile, shape.value_dim)),
         weights(take_matrix(arena, kTile, kMaxPanel)),
-        d_scores(take_matrix(arena, kTile, kTile)) {}
+        d_scores(take_matrix(arena, kTile, kTile)),
+        bias(TileTerms::take_room(arena, kinds)),
+        d_bias(take_matrix(arena, kinds.d_bias == scores::Bias::per_element ? kTile : 0, kTile)),
+        cap_slopes(take_matrix(arena, kinds.softcap ? kTile : 0, kMaxPanel)) {}
 
   Matrix k, k_t, v_t, dk_t, dv_t, q, d_out, weights, d_scores;
+  Matrix bias, d_bias, cap_slopes;  // without rows, unless a term needs them
 };
 
 struct Workspace {
-  Workspace(const Shape& shape, const mask::Plan& plan, int threads, Arena& arena)
-      : scratch(shape, threads, arena),
-        terms(arena.take<QueryTerms>(i64{shape.batch} * shape.heads * shape.queries)),
-        dq(shape, plan, arena) {}
+  Workspace(const Call& call, const Terms& terms, const mask::Plan& plan, int threads, Arena& arena)
+      : shape(call.problem.shape()),
+        scratch(shape, terms.kinds, threads, arena),
+        rows(arena.take<QueryTerms>(i64{shape.batch} * shape.heads * shape.queries)),
+        term_gradients(call, terms, plan, arena),
+        dq(shape, term_gradients.dq_columns(), plan, arena) {}
 
+  const Shape& shape;
   PerThread<Scratch> scratch;
-  QueryTerms* terms;  // [B, H, Sq]
+  QueryTerms* rows;  // [B, H, Sq]
+  TermGradients term_gradients;
   DqSum dq;
 };
 
@@ -60,50 +69,44 @@ void find_query_terms(const Call& call, const Kernels& kernels, const Workspace&
     const i64 row = row_index(shape, slice, query);
     const float remainder = normalizers[2 * row + 1];
     if (remainder == -std::numeric_limits<float>::infinity()) {
-      workspace.terms[row] = {};  // every score is -inf, so any finite terms give zeros
+      workspace.rows[row] = {};  // every score is -inf, so any finite terms give zeros
     } else {
-      workspace.terms[row] = {.pivot = normalizers[2 * row],
-                              .log2_sum = static_cast<float>(remainder * std::numbers::log2e),
-                              .mean_d_weight = dots[query - queries.begin] - (d_lse == nullptr ? 0 : d_lse[row])};
-    }
-  }
-}
-
-// mask::for_each_tile, in falling order. Under causal masks and windows a strip then reaches each tile no sooner than
-// the strip before it, and seldom waits for its turn at dq.
-template <class Visit>
-void for_each_tile_falling(const mask::Plan& plan, mask::Slice slice, int strip, Visit visit) {
-  for (int index = mask::word_count(plan, slice) - 1; index >= 0; --index) {
-    for (mask::TileWord word = mask::tile_word(plan, slice, strip, index); word.visited != 0;) {
-      const int bit = bit_width(word.visited) - 1;
-      word.visited ^= 1U << bit;
-      visit(index * kWordBits + bit, (word.partial >> bit & 1) != 0);
+      // A sink that is alone in its row may be too low for this to be finite, and a hidden score must stay -inf.
+      const double log2_sum = max<double>(remainder * std::numbers::log2e, std::numeric_limits<float>::lowest());
+      workspace.rows[row] = {.pivot = normalizers[2 * row],
+                             .log2_sum = static_cast<float>(log2_sum),
+                             .mean_d_weight = dots[query - queries.begin] - (d_lse == nullptr ? 0 : d_lse[row])};
     }
   }
 }
 
 class KeyStrip {
  public:
-  KeyStrip(const Call& call, const mask::Plan& plan, const Kernels& kernels, const Workspace& workspace,
-           const Task& task, const mask::PlacedTile& strip)
+  KeyStrip(const Call& call, const Terms& terms, const mask::Plan& plan, const Kernels& kernels,
+           const Workspace& workspace, const Task& task, const mask::PlacedTile& strip)
       : problem_(call.problem),
         gradients_(*call.gradients),
+        terms_(terms),
         plan_(plan),
         kernels_(kernels),
         workspace_(workspace),
         scratch_(workspace.scratch[task.thread]),
-        scale_(problem_.scale()),
+        scale_(problem_.scale(), terms.kinds),
         slice_(strip.slice),
         kv_head_(task.head),
         strip_(strip.tile),
         keys_(tile_span(strip_, slice_.keys)),
         first_unfinished_(workspace.dq.first_unfinished(slice_, kv_head_)) {}
 
-  void run() const {
+  // Under causal masks and windows, falling order brings a strip to each tile no sooner than the strip before it, so it
+  // seldom waits for its turn at dq.
+  void run() {
     start();
     const int group = problem_.shape().group();
-    for (mask::Slice slice = slice_; slice.head < slice_.head + group; ++slice.head) {
-      for_each_tile_falling(plan_, slice, strip_, [&](int tile, bool partial) { differentiate(slice, tile, partial); });
+    const auto& bias_sum = workspace_.term_gradients.bias_sum();
+    const int heads = bias_sum ? bias_sum->heads_together() : 1;
+    for (mask::Slice slice = slice_; slice.head < slice_.head + group; slice.head += heads) {
+      for_each_tile_falling(plan_, slice, heads, strip_, [&](int tile) { differentiate_heads(slice, heads, tile); });
     }
     finish();
   }
@@ -120,46 +123,92 @@ class KeyStrip {
     clear(scratch_.dv_t.columns_in(all_keys()), kernels_.panel);
   }
 
-  void differentiate(mask::Slice slice, int tile, bool partial) const {
+  // One tile of heads that share their bias's gradient, or of one head.
+  void differentiate_heads(mask::Slice first, int heads, int tile) {
+    const auto& bias_sum = workspace_.term_gradients.bias_sum();
+    const Interval queries = tile_span(tile, first.queries);
+    const Matrix d_bias = scratch_.d_bias.rows_in({0, length_of(queries)}).columns_in(all_keys());
+    if (bias_sum) clear(d_bias, kernels_.panel);
+    for (mask::Slice slice = first; slice.head < first.head + heads; ++slice.head) {
+      const mask::Cover cover = cover_of(plan_, slice, strip_, tile);
+      if (cover.some_visible) differentiate(slice, tile, cover.some_hidden);
+    }
+    if (bias_sum) bias_sum->add(first, strip_, tile, d_bias);
+  }
+
+  void differentiate(mask::Slice slice, int tile, bool partial) {
+    const scores::Kinds kinds = terms_.kinds;
+    const TermGradients& term_gradients = workspace_.term_gradients;
     const Interval queries = tile_span(tile, slice.queries);
     const Matrix q = scratch_.q.rows_in({0, length_of(queries)});
     const Matrix d_out = scratch_.d_out.rows_in({0, length_of(queries)});
     kernels_.load(q, queries_of(problem_.q(), slice, queries.begin), scale_.sign);
     kernels_.load(d_out, queries_of(gradients_.d_out, slice, queries.begin), 1);
-    const QueryTerms* terms = workspace_.terms + row_index(problem_.shape(), slice, queries.begin);
+    const QueryTerms* rows = workspace_.rows + row_index(problem_.shape(), slice, queries.begin);
+    const float log2_limit = kinds.skips ? terms_.log2_negligible(slice, queries.end - 1) : 0;
+    if (term_gradients.by_token()) of_queries_ = of_keys_ = {};
 
     const TileMask mask(plan_, slice, {queries, keys_}, partial);
+    const TileTerms tile_terms(terms_, kernels_, slice, {queries, keys_}, TileTerms::Lanes::keys, scratch_.bias);
     const Matrix all_d_scores = scratch_.d_scores.rows_in({0, q.rows}).columns_in(all_keys());
-    if (partial) clear(all_d_scores, kernels_.panel);  // for the rows that panels skip
+    if (partial || kinds.skips) clear(all_d_scores, kernels_.panel);  // for what panels skip
+    Interval kept{0, 0};                                              // holds the panels that are not skipped
     for_each_part(length_of(keys_), kernels_.panel, [&](Interval panel) {
       const Interval seeing = mask.queries_seeing(panel);
       if (length_of(seeing) == 0) return;
+      const PanelTerms terms = tile_terms.panel(seeing, panel);
       const Matrix weights = scratch_.weights.rows_in(seeing).columns_in({0, length_of(panel)});
       kernels_.multiply(weights, q.rows_in(seeing), scratch_.k_t.columns_in(panel));
+      if (kinds.changes_scores()) kernels_.apply_terms(weights, terms, scratch_.cap_slopes);
       mask.hide_in_key_panel(kernels_, weights, seeing, panel);
-      kernels_.recompute_weights(weights, terms + seeing.begin, scale_.rate);
-      kernels_.multiply_add(scratch_.dv_t.columns_in(panel), d_out.rows_in(seeing).transposed(), weights, nullptr);
+      if (kinds.skips && kernels_.negligible(weights, rows + seeing.begin, scale_.rate, log2_limit)) return;
+      kept = {kept.end == 0 ? panel.begin : kept.begin, panel.end};
 
       const Matrix d_scores = all_d_scores.rows_in(seeing).columns_in(panel);
+      const Matrix& used_weights = kinds.dropout ? d_scores : weights;  // the first is still free
+      kernels_.recompute_weights(weights, rows + seeing.begin, scale_.rate);
+      if (kinds.dropout) kernels_.drop(used_weights, weights, terms);
+      kernels_.multiply_add(scratch_.dv_t.columns_in(panel), d_out.rows_in(seeing).transposed(), used_weights, nullptr);
+
       kernels_.multiply(d_scores, d_out.rows_in(seeing), scratch_.v_t.columns_in(panel));
-      kernels_.softmax_gradient(d_scores, weights, terms + seeing.begin);
+      if (kinds.dropout) kernels_.drop(d_scores, d_scores, terms);
+      kernels_.softmax_gradient(d_scores, weights, rows + seeing.begin);
+      differentiate_terms(d_scores, terms, seeing, panel);
       kernels_.multiply_add(scratch_.dk_t.columns_in(panel), q.rows_in(seeing).transposed(), d_scores, nullptr);
     });
 
     const Matrix& dq = q;  // which has served, and is in cache
-    kernels_.multiply(dq, all_d_scores, scratch_.k.rows_in(all_keys()));
+    kernels_.multiply(dq, all_d_scores.columns_in(kept), scratch_.k.rows_in(kept));
+    term_gradients.append_to_dq(dq, of_queries_);
+    term_gradients.add(slice, keys_, of_keys_);
     workspace_.dq.add(kernels_, slice, {first_unfinished_, strip_}, tile, dq);
+  }
+
+  // Turns the gradient of a panel's scores into that of its products, without the scale. On the way it passes the
+  // terms.
+  void differentiate_terms(const Matrix& gradient, const PanelTerms& terms, Interval queries, Interval keys) {
+    switch (terms.kinds.d_bias) {
+      case scores::Bias::none: break;
+      case scores::Bias::per_key: kernels_.add_column_sums(of_keys_.bias + keys.begin, gradient); break;
+      case scores::Bias::per_query: kernels_.add_row_sums(of_queries_.bias + queries.begin, gradient); break;
+      case scores::Bias::per_element: kernels_.add(scratch_.d_bias.rows_in(queries).columns_in(keys), gradient); break;
+    }
+    if (terms.kinds.softcap) kernels_.multiply_elements(gradient, scratch_.cap_slopes);
+    if (terms.kinds.d_gate) {
+      kernels_.gate_gradient(of_queries_.gate + queries.begin, of_keys_.gate + keys.begin, gradient, terms);
+    }
   }
 
   // q brought the scale's sign into dk.
   void finish() const {
-    const auto magnitude = static_cast<float>(scale_.magnitude);
-    kernels_.store_transposed(own_tokens(gradients_.dk), scratch_.dk_t.columns_in(all_keys()), magnitude);
+    const auto rest = static_cast<float>(scale_.rest);
+    kernels_.store_transposed(own_tokens(gradients_.dk), scratch_.dk_t.columns_in(all_keys()), rest);
     kernels_.store_transposed(own_tokens(gradients_.dv), scratch_.dv_t.columns_in(all_keys()), 1);
   }
 
   const Problem& problem_;
   const Gradients& gradients_;
+  const Terms& terms_;
   const mask::Plan& plan_;
   const Kernels& kernels_;
   const Workspace& workspace_;
@@ -169,6 +218,7 @@ class KeyStrip {
   const int kv_head_, strip_;
   const Interval keys_;
   const int first_unfinished_;
+  TokenSums of_queries_, of_keys_;  // of the tile at hand
 };
 
 // Calls run(slice, tile, thread) for every tile of queries, the padding's too.
@@ -182,15 +232,17 @@ void for_each_query_tile(const Shape& shape, const mask::TileMap& tiles, int thr
 
 }  // namespace
 
-void reserve_backward(const Shape& shape, const mask::Plan& plan, int threads, Arena& workspace) {
-  Workspace{shape, plan, threads, workspace};
+void reserve_backward(const Call& call, const mask::Plan& plan, int threads, Arena& workspace) {
+  Workspace{call, Terms(call), plan, threads, workspace};
 }
 
 void run_backward(const Call& call, const mask::Plan& plan, const Kernels& kernels, int threads, Arena& arena) {
   const Shape& shape = call.problem.shape();
-  const Workspace workspace(shape, plan, threads, arena);
+  const Terms terms(call);
+  const Workspace workspace(call, terms, plan, threads, arena);
 
   workspace.dq.reset_strips();
+  workspace.term_gradients.reset(threads);
   for_each_query_tile(shape, plan.tiles, threads, [&](mask::Slice slice, int tile, int thread) {
     find_query_terms(call, kernels, workspace, slice, tile, thread);
     workspace.dq.reset(slice, tile);
@@ -198,13 +250,16 @@ void run_backward(const Call& call, const mask::Plan& plan, const Kernels& kerne
   // By id, as DqSum requires, and not in the plan's order.
   for_each_task(shape.batch, shape.kv_heads, plan.tiles.strips, threads, [&](const Task& task) {
     const mask::PlacedTile strip = plan.tiles.strip_with_id(task.batch, task.head * shape.group(), task.rank);
-    if (strip.exists) KeyStrip(call, plan, kernels, workspace, task, strip).run();
+    if (strip.exists) KeyStrip(call, terms, plan, kernels, workspace, task, strip).run();
     workspace.dq.finish_strip(task.batch, task.head, task.rank);
+    if (const auto& sum = workspace.term_gradients.bias_sum()) sum->finish_strip(task.batch, task.head, task.rank);
   });
   for_each_query_tile(shape, plan.tiles, threads, [&](mask::Slice slice, int tile, int /*thread*/) {
-    kernels.store(queries_of(call.gradients->dq, slice, tile * kTile), workspace.dq.rows(slice, tile),
+    kernels.store(queries_of(call.gradients->dq, slice, tile * kTile),
+                  workspace.dq.rows(slice, tile).columns_in({0, shape.head_dim}),
                   static_cast<float>(call.problem.scale()));
   });
+  workspace.term_gradients.store(workspace.dq, workspace.rows, kernels, threads);
 }
 
 }  // namespace tilewise::cpu

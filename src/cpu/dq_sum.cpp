@@ -3,20 +3,16 @@
 #include <memory>
 #include <thread>
 
+#include "cpu/schedule.h"
+
 namespace tilewise::cpu {
-namespace {
 
-bool visits(const mask::Plan& plan, mask::Slice slice, int strip, int tile) {
-  return (mask::tile_word(plan, slice, strip, tile / kWordBits).visited >> tile % kWordBits & 1) != 0;
-}
-
-}  // namespace
-
-DqSum::DqSum(const Shape& shape, const mask::Plan& plan, Arena& workspace)
+DqSum::DqSum(const Shape& shape, int columns, const mask::Plan& plan, Arena& workspace)
     : shape_(shape),
       plan_(plan),
       tile_ids_(plan.tiles.sequences.tile_ids(plan.tiles.visited)),
-      stride_(round_up(shape.head_dim, kMaxLanes)),
+      columns_(columns),
+      stride_(round_up(columns, kMaxLanes)),
       sums_(workspace.take<float>(i64{shape.batch} * shape.heads * shape.queries * stride_)),
       strips_done_(workspace.take<std::atomic<int>>(i64{shape.batch} * shape.heads * tile_ids_)),
       finished_(workspace.take<std::atomic<bool>>(i64{shape.batch} * shape.kv_heads * plan.tiles.strips)),
@@ -24,7 +20,7 @@ DqSum::DqSum(const Shape& shape, const mask::Plan& plan, Arena& workspace)
 
 Matrix DqSum::rows(mask::Slice slice, int tile) const {
   const Interval queries = tile_span(tile, slice.queries);
-  return {sums_ + row_index(shape_, slice, queries.begin) * stride_, length_of(queries), shape_.head_dim, stride_};
+  return {sums_ + row_index(shape_, slice, queries.begin) * stride_, length_of(queries), columns_, stride_};
 }
 
 void DqSum::reset_strips() const {
@@ -57,7 +53,7 @@ void DqSum::add(const Kernels& kernels, mask::Slice slice, Interval earlier, int
   const auto may_yet_add = [&](int strip) { return strip >= max(earlier.begin, done.load(std::memory_order_acquire)); };
   // It is enough to wait for the nearest earlier visitor, which has waited for the others.
   int nearest = earlier.end - 1;
-  while (may_yet_add(nearest) && !visits(plan_, slice, nearest, tile)) --nearest;
+  while (may_yet_add(nearest) && !cover_of(plan_, slice, nearest, tile).some_visible) --nearest;
   while (may_yet_add(nearest)) std::this_thread::yield();
   kernels.add(rows(slice, tile), term);
   done.store(earlier.end + 1, std::memory_order_release);

@@ -12,9 +12,11 @@ namespace tilewise::cpu {
 // unfinished one never waits.
 class DqSum {
  public:
-  DqSum(const Shape& shape, const mask::Plan& plan, Arena& workspace);
+  // Columns after the head dim carry other sums for each query.
+  DqSum(const Shape& shape, int columns, const mask::Plan& plan, Arena& workspace);
 
   Matrix rows(mask::Slice slice, int tile) const;
+  const float* row(i64 index) const { return sums_ + index * stride_; }
 
   // Both must come before any strip starts.
   void reset_strips() const;
@@ -35,7 +37,7 @@ class DqSum {
 
   Shape shape_;
   const mask::Plan& plan_;
-  int tile_ids_, stride_;
+  int tile_ids_, columns_, stride_;
   float* sums_;                       // [B, H, Sq, stride]
   std::atomic<int>* strips_done_;     // [B, H, tile ids]: one more than the last strip that added
   std::atomic<bool>* finished_;       // [B, Hkv, strip ids]

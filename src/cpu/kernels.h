@@ -7,6 +7,8 @@
 
 #include "core/portable.h"
 #include "mask/geometry.h"
+#include "scores/floats.h"
+#include "scores/terms.h"
 
 namespace tilewise::cpu {
 
@@ -24,7 +26,7 @@ struct Matrix {
   float* data;
   int rows, columns;
   i64 row_stride;
-  i64 column_stride = 1;  // only the left factor of a product may have another
+  i64 column_stride = 1;  // only a bias and the left factor of a product may have another
 
   TILEWISE_INLINE float* at(int row, int column = 0) const { return data + row * row_stride + column * column_stride; }
 
@@ -37,7 +39,7 @@ struct Matrix {
   TILEWISE_INLINE Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
 };
 
-enum class Format : u8 { float32, bfloat16, float16 };
+using Format = scores::FloatType;
 
 // Consecutive tokens of one head, in a caller's tensor. Strides count bytes.
 struct Tokens {
@@ -46,7 +48,7 @@ struct Tokens {
   i64 token_stride, dim_stride;
 };
 
-// The state of the online softmax for one panel of queries. Scores are unscaled.
+// The state of the online softmax for one panel of queries. Scores are unscaled, unless terms change them.
 struct RunningSoftmax {
   float maximum[kMaxPanel];
   float sum[kMaxPanel];
@@ -58,6 +60,23 @@ struct QueryTerms {
   float pivot;
   float log2_sum;
   float mean_d_weight;  // under the row's weights, less the gradient of lse
+};
+
+// What the score terms hold for each token along one side of a panel.
+struct TokenTerms {
+  const float* gate;    // alpha or delta
+  const int* position;  // such that d is a query's less a key's
+  const u32* noise;
+};
+
+struct PanelTerms {
+  scores::Kinds kinds;
+  scores::Factors factors;
+  float alibi_slope;
+  u32 drop_below;
+  float kept_factor;
+  Matrix bias;  // its strides may be 0
+  TokenTerms rows, columns;
 };
 
 struct Kernels {
@@ -91,6 +110,21 @@ struct Kernels {
   // Backward, with a query in each row: turns scores into weights, and the gradient of weights into that of scores.
   void (*recompute_weights)(const Matrix& scores, const QueryTerms* queries, float rate);
   void (*softmax_gradient)(const Matrix& gradient, const Matrix& weights, const QueryTerms* queries);
+
+  // Whether the scores of a panel all have weights below 2^log2_limit: forward, and backward.
+  bool (*negligible_so_far)(const Matrix& scores, const RunningSoftmax& softmax, float rate, float log2_limit);
+  bool (*negligible)(const Matrix& scores, const QueryTerms* queries, float rate, float log2_limit);
+
+  // Turns products into scores, and keeps the derivative of the cap if `cap_slopes` has rows.
+  void (*apply_terms)(const Matrix& products, const PanelTerms& terms, const Matrix& cap_slopes);
+  // to = from, with dropout's zeros and its factor.
+  void (*drop)(const Matrix& to, const Matrix& from, const PanelTerms& terms);
+
+  // For the terms' gradients. The last adds to those of the gate's two factors, without the scale.
+  void (*multiply_elements)(const Matrix& panel, const Matrix& factors);
+  void (*add_row_sums)(float* sums, const Matrix& panel);
+  void (*add_column_sums)(float* sums, const Matrix& panel);
+  void (*gate_gradient)(float* of_rows, float* of_columns, const Matrix& d_products, const PanelTerms& terms);
 };
 
 namespace baseline {

@@ -6,10 +6,10 @@
 
 namespace tilewise::cpu {
 
-void reserve_forward(const Shape& shape, const mask::Plan& plan, int threads, Arena& workspace);
+void reserve_forward(const Call& call, const mask::Plan& plan, int threads, Arena& workspace);
 void run_forward(const Call& call, const mask::Plan& plan, const Kernels& kernels, int threads, Arena& workspace);
 
-void reserve_backward(const Shape& shape, const mask::Plan& plan, int threads, Arena& workspace);
+void reserve_backward(const Call& call, const mask::Plan& plan, int threads, Arena& workspace);
 void run_backward(const Call& call, const mask::Plan& plan, const Kernels& kernels, int threads, Arena& arena);
 
 }  // namespace tilewise::cpu

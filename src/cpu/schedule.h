@@ -1,7 +1,8 @@
-// The order in which threads take strips.
+// The order in which threads take strips, and strips their tiles.
 #pragma once
 
 #include "core/parallel.h"
+#include "mask/plan.h"
 
 namespace tilewise::cpu {
 
@@ -26,6 +27,29 @@ void for_each_task(int batch, int heads, int ranks, int threads, Run run) {
     run(Task{static_cast<int>(slice / heads), static_cast<int>(slice % heads), static_cast<int>(place / width),
              thread});
   });
+}
+
+// Calls visit(tile), in falling order, for each tile that a strip visits in any of `heads` heads from slice.head on.
+template <class Visit>
+void for_each_tile_falling(const mask::Plan& plan, mask::Slice slice, int heads, int strip, Visit visit) {
+  for (int index = mask::word_count(plan, slice) - 1; index >= 0; --index) {
+    u32 visited = 0;
+    for (mask::Slice one = slice; one.head < slice.head + heads; ++one.head) {
+      visited |= mask::tile_word(plan, one, strip, index).visited;
+    }
+    while (visited != 0) {
+      const int bit = bit_width(visited) - 1;
+      visited ^= 1U << bit;
+      visit(index * mask::kWordBits + bit);
+    }
+  }
+}
+
+// What the plan says of one tile.
+inline mask::Cover cover_of(const mask::Plan& plan, mask::Slice slice, int strip, int tile) {
+  const mask::TileWord word = mask::tile_word(plan, slice, strip, tile / mask::kWordBits);
+  const u32 bit = 1U << tile % mask::kWordBits;
+  return {.some_visible = (word.visited & bit) != 0, .some_hidden = (word.visited & ~word.partial & bit) == 0};
 }
 
 }  // namespace tilewise::cpu

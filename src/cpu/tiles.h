@@ -22,16 +22,23 @@ void for_each_part(int count, int size, Visit visit) {
   for (int first = 0; first < count; first += size) visit(Interval{first, min(first + size, count)});
 }
 
+inline Format format_of(DType dtype) {
+  return dtype == DType::float32 ? Format::float32 : dtype == DType::bfloat16 ? Format::bfloat16 : Format::float16;
+}
+
+// Elements of any tensor, `stride` apart from `offset` on, as the dims of one token.
+inline Tokens one_token(const Tensor& tensor, i64 offset, i64 stride) {
+  const auto size = static_cast<i64>(size_of(tensor.dtype));
+  return {static_cast<char*>(tensor.data) + offset * size, format_of(tensor.dtype), 0, stride * size};
+}
+
 // The tokens from `first` on, of a tensor [B, S, H, D].
 inline Tokens tokens_of(const Tensor& tensor, int batch, int head, int first) {
-  const Format format = tensor.dtype == DType::float32    ? Format::float32
-                        : tensor.dtype == DType::bfloat16 ? Format::bfloat16
-                                                          : Format::float16;
   const auto stride = [&, size = static_cast<i64>(size_of(tensor.dtype))](int axis) {
     return tensor.strides[axis] * size;
   };
-  return {static_cast<char*>(tensor.data) + batch * stride(0) + first * stride(1) + head * stride(2), format, stride(1),
-          stride(3)};
+  return {static_cast<char*>(tensor.data) + batch * stride(0) + first * stride(1) + head * stride(2),
+          format_of(tensor.dtype), stride(1), stride(3)};
 }
 
 // A slice's tokens from `first` on, of a tensor shaped like q, or like k.
@@ -59,24 +66,25 @@ inline void clear(const Matrix& matrix, int panel) {
   for (int row = 0; row < matrix.rows; ++row) std::fill_n(matrix.at(row), round_up(matrix.columns, panel), 0.0F);
 }
 
-// One Scratch(shape, arena) for each thread.
+// One Scratch(shape, kinds, arena) for each thread.
 template <class Scratch>
 class PerThread {
  public:
-  PerThread(const Shape& shape, int threads, Arena& workspace) : shape_(shape) {
+  PerThread(const Shape& shape, scores::Kinds kinds, int threads, Arena& workspace) : shape_(shape), kinds_(kinds) {
     Arena counter;
-    Scratch{shape, counter};
+    Scratch{shape, kinds, counter};
     bytes_ = static_cast<i64>(counter.used());
     memory_ = workspace.take<std::byte>(threads * bytes_);
   }
 
   Scratch operator[](int thread) const {
     Arena own(memory_ + thread * bytes_);
-    return {shape_, own};
+    return {shape_, kinds_, own};
   }
 
  private:
   Shape shape_;
+  scores::Kinds kinds_;
   i64 bytes_;
   std::byte* memory_;
 };

@@ -5,7 +5,6 @@
 
 namespace tilewise::cpu::TILEWISE_ISA {
 
-constexpr u32 kSignBit = 0x80000000;
 constexpr u32 kInfinityBits = 0x7F800000;
 
 // Drops the lowest `count` bits, rounding to nearest even.

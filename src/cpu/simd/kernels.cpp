@@ -3,6 +3,7 @@
 
 #include "cpu/simd/products.h"
 #include "cpu/simd/softmax.h"
+#include "cpu/simd/terms.h"
 #include "cpu/simd/transfer.h"
 
 namespace tilewise::cpu::TILEWISE_ISA {
@@ -22,6 +23,14 @@ constinit const Kernels kKernels{.panel = kPanel,
                                  .softmax_step = softmax_step,
                                  .normalize = normalize,
                                  .recompute_weights = recompute_weights,
-                                 .softmax_gradient = softmax_gradient};
+                                 .softmax_gradient = softmax_gradient,
+                                 .negligible_so_far = negligible_so_far,
+                                 .negligible = negligible,
+                                 .apply_terms = apply_terms,
+                                 .drop = drop,
+                                 .multiply_elements = multiply_elements,
+                                 .add_row_sums = add_row_sums,
+                                 .add_column_sums = add_column_sums,
+                                 .gate_gradient = gate_gradient};
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

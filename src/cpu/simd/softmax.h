@@ -1,29 +1,9 @@
-// Masking, the softmax and its derivative, on one panel of scores. No step moves data between lanes.
+// Masking, the softmax and its derivative, on one panel of scores. Only skipping looks across lanes.
 #pragma once
 
-#include "cpu/simd/vector.h"
+#include "cpu/simd/functions.h"
 
 namespace tilewise::cpu::TILEWISE_ISA {
-
-// 2^x for x < 127, to about 1 ulp; NaN stays NaN. A result too small to move a sum of weights is exactly zero, with
-// enough room to spare that its products are not subnormal either, which many CPUs handle a hundred times slower.
-TILEWISE_INLINE Floats exp2(Floats x) {
-  constexpr float kLowest = -80;
-  constexpr float kBias = 127;
-  // Adding this rounds to an integer, and leaves that in the last bits as a biased exponent.
-  constexpr float kRounder = 0x1.8p23F + kBias;
-
-  x = x < kLowest ? splat(-kBias) : x;  // which has the exponent of zero
-  const Floats rounded = x + kRounder;
-  const Floats f = x - (rounded - kRounder);
-
-  // Cephes' polynomial for 2^f on [-0.5, 0.5], with its terms in pairs to shorten the chain of dependent steps.
-  const auto pair = [f](float slope, float offset) { return fma(splat(slope), f, splat(offset)); };
-  Floats sum = pair(1.535336188e-4F, 1.339887440e-3F);
-  sum = fma(sum, f * f, pair(9.618437358e-3F, 5.550332471e-2F));
-  sum = fma(sum, f * f, pair(2.402264791e-1F, 6.931472029e-1F));
-  return fma(sum, f, splat(1)) * bit_cast<Floats>(bit_cast<Words>(rounded) << 23);
-}
 
 // Replaces each vector of a panel with change(row, column, vector).
 template <class Change>
@@ -48,6 +28,34 @@ inline void hide_by_row(const Matrix& scores, const u32* words, int first_bit) {
 inline void hide_by_column(const Matrix& scores, const u32* words, int first_bit) {
   update(scores, [&](int row, int column, Floats x) {
     return hide_unless(read<Words>(words + column) & 1U << (first_bit + row), x);
+  });
+}
+
+// Whether holds(row, column, vector) is true in every lane. It looks at a few rows at a time, so that a panel that must
+// be kept costs next to nothing.
+template <class Holds>
+TILEWISE_INLINE bool all_of(const Matrix panel, Holds holds) {
+  constexpr int kRows = 8;
+  for (int first = 0; first < panel.rows; first += kRows) {
+    Integers all = ~Integers{};
+    for (int row = first; row < min(first + kRows, panel.rows); ++row) {
+      TILEWISE_EACH_REGISTER
+      for (int column = 0; column < kPanel; column += kLanes) all &= holds(row, column, read(panel.at(row) + column));
+    }
+    if (!all_lanes(all)) return false;
+  }
+  return true;
+}
+
+// A row's final sum is no less than its running one, so a weight that is negligible now stays so.
+inline bool negligible_so_far(const Matrix& scores, const RunningSoftmax& softmax, float rate, float log2_limit) {
+  Floats limits[kPanelVectors];
+  Integers no_query[kPanelVectors] = {};
+  for (int j = 0; j < kPanelVectors; ++j) limits[j] = log2(read(softmax.sum + j * kLanes)) + log2_limit;
+  for (int column = scores.columns; column < kPanel; ++column) no_query[column / kLanes][column % kLanes] = ~0;
+  return all_of(scores, [&](int, int column, Floats x) {
+    const int j = column / kLanes;
+    return ((x - read(softmax.maximum + column)) * rate < limits[j]) | (x == -kInfinity) | no_query[j];
   });
 }
 
@@ -85,10 +93,16 @@ inline void normalize(const Matrix& out, const RunningSoftmax& softmax) {
   });
 }
 
+TILEWISE_INLINE Floats log2_weight(Floats score, const QueryTerms& query, float rate) {
+  return fma(score - query.pivot, splat(rate), splat(-query.log2_sum));
+}
+
+inline bool negligible(const Matrix& scores, const QueryTerms* queries, float rate, float log2_limit) {
+  return all_of(scores, [&](int row, int, Floats x) { return log2_weight(x, queries[row], rate) < log2_limit; });
+}
+
 inline void recompute_weights(const Matrix& scores, const QueryTerms* queries, float rate) {
-  update(scores, [&](int row, int, Floats x) {
-    return exp2(fma(x - queries[row].pivot, splat(rate), splat(-queries[row].log2_sum)));
-  });
+  update(scores, [&](int row, int, Floats x) { return exp2(log2_weight(x, queries[row], rate)); });
 }
 
 inline void softmax_gradient(const Matrix& gradient, const Matrix& weights, const QueryTerms* queries) {

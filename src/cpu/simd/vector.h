@@ -14,6 +14,7 @@
 
 // Loops over registers must be unrolled for their arrays to stay out of memory.
 #define TILEWISE_EACH_REGISTER _Pragma("GCC unroll 16")
+#define TILEWISE_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace tilewise::cpu::TILEWISE_ISA {
 
@@ -33,9 +34,11 @@ static_assert(kMaxLanes % kLanes == 0 && kMaxPanel % kPanel == 0 && kPanel >= kM
 
 using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
 using Words = u32 __attribute__((vector_size(kLanes * sizeof(u32))));
+using Integers = int __attribute__((vector_size(kLanes * sizeof(int))));
 using HalfWords = u16 __attribute__((vector_size(kLanes * sizeof(u16))));
 
 constexpr float kInfinity = __builtin_inff();
+constexpr u32 kSignBit = 0x80000000;
 
 template <class To, class From>
 TILEWISE_INLINE To bit_cast(From from) {
@@ -59,6 +62,25 @@ TILEWISE_INLINE Floats splat(float x) { return x - Floats{}; }
 
 // Gives b if either is NaN, as x86 does in one instruction.
 TILEWISE_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+// Gives a if either is NaN.
+TILEWISE_INLINE Floats minimum(Floats a, Floats b) { return b < a ? b : a; }
+
+TILEWISE_INLINE float sum_of_lanes(Floats x) {
+  float quarters[4] = {x[0], x[1], x[2], x[3]};
+  TILEWISE_EACH_REGISTER
+  for (int lane = 4; lane < kLanes; ++lane) quarters[lane % 4] += x[lane];
+  return (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
+}
+
+// Of the result of a comparison.
+TILEWISE_INLINE bool all_lanes(Integers holds) {
+  u64 pairs[kLanes / 2], all = ~u64{0};
+  write(pairs, holds);
+  TILEWISE_EACH_REGISTER
+  for (const u64 pair : pairs) all &= pair;
+  return all == ~u64{0};
+}
 
 // a * b + c. The compiler may fuse nothing else, since some sums must round alike in two places.
 TILEWISE_INLINE Floats fma(Floats a, Floats b, Floats c) {
