@@ -2,37 +2,15 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
-#include <cstdlib>
 #include <random>
 #include <string>
 #include <vector>
 
+#include "each_isa.h"
 #include "experiment.h"
 
 namespace tilewise {
 namespace {
-
-class IsaChoice {
- public:
-  explicit IsaChoice(const char* name) { setenv("TILEWISE_CPU_ISA", name, 1); }
-  ~IsaChoice() { unsetenv("TILEWISE_CPU_ISA"); }
-};
-
-bool cpu_has(const std::string& isa) {
-#ifdef __x86_64__
-  if (isa == "avx2") return __builtin_cpu_supports("avx2");
-  if (isa == "avx512") return __builtin_cpu_supports("avx512f");
-#endif
-  return isa == "baseline";
-}
-
-class Cpu : public testing::TestWithParam<const char*> {
-  void SetUp() override {
-    if (!cpu_has(GetParam())) GTEST_SKIP() << "this CPU lacks " << GetParam();
-  }
-
-  IsaChoice choice_{GetParam()};
-};
 
 INSTANTIATE_TEST_SUITE_P(Isa, Cpu, testing::Values("baseline", "avx2", "avx512"),
                          [](const auto& test) { return std::string(test.param); });
