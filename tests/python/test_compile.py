@@ -6,6 +6,8 @@ from support.known_masks import KINDS, Masks, known_mask
 from support.layouts import PackedMasks, Packing, SlicedMasks
 from support.oracle import assert_accurate
 from support.targets import CPU, NATIVE, REFERENCE, Size, differentiate, on
+from support.term_oracle import assert_terms_accurate
+from support.terms import differentiate_terms, random_terms, usual_dim
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import tilewise as tw
@@ -201,3 +203,37 @@ def test_merge(target):
         return tw.merge([first[0], second[0]], [first[1], second[1]])
 
     check_compiled(compiled(attend), target.inputs(SIZE, 32), None)
+
+
+def affordable_backend(target):
+    """Seeds and counts make Inductor generate code, which for the CPU takes a slow C++ compile."""
+    return "inductor" if target.device == "cuda" else "aot_eager"
+
+
+@on(*NATIVE)
+def test_score_terms_and_counts(target):
+    masks, counts, eager_counts = Masks(SIZE, target.device), tw.TileCounts(), tw.TileCounts()
+    inputs, terms = target.inputs(SIZE, usual_dim(target)), random_terms(target, masks)
+
+    def attend(q, k, v, terms, counts=counts):
+        return target.given(**terms.arguments, skip_threshold=1e-9, tile_counts=counts).attend(q, k, v, tw.causal())
+
+    function = compiled(attend, affordable_backend(target))
+    for only in (None, ["bias", "delta"]):
+        assert_terms_accurate(differentiate_terms(function, inputs, terms, only), inputs, terms, masks, masks.causal())
+        attend(*inputs[:3], terms, eager_counts)
+    assert counts.softmax == eager_counts.softmax != (0, 0)
+
+
+@on(*NATIVE)
+def test_dropout_draws_a_seed_at_each_call(target):
+    inputs = target.inputs(SIZE, usual_dim(target))
+    function = compiled(target.given(dropout=0.4).attend, affordable_backend(target))
+    torch.manual_seed(1)
+    first, second = differentiate(function, inputs), differentiate(function, inputs)
+    torch.manual_seed(1)
+    assert differentiate(function, inputs).out.equal(first.out)
+    assert not second.out.equal(first.out)
+    # Out is linear in v, so the two sides agree only if both passes dropped the same weights.
+    through_out = (first.out.double() * inputs.d_out).sum(1).unflatten(1, (2, 2)).sum(2)
+    torch.testing.assert_close((first.dv.double() * inputs.v).sum(1), through_out, rtol=0.02, atol=0.1)

@@ -5,6 +5,7 @@ import torch
 from support.known_masks import Masks
 from support.oracle import assert_accurate
 from support.targets import CPU, CUDA, Inputs, Results, Size, on
+from support.terms import Terms, run_terms, usual_dim
 
 import tilewise as tw
 
@@ -73,3 +74,21 @@ def test_peak_on_the_gpu(target, kv_heads):
     assert forward < LIMIT + 2 * inputs.d_lse.nbytes  # the normalizers
     assert backward < LIMIT + sums_of_backward(inputs.q)
     assert_last_document_is_accurate(Results(*(x.detach() for x in outputs), *gradients), inputs, 3000)
+
+
+@on(CPU, CUDA)
+@pytest.mark.parametrize(
+    ("size", "shape"),
+    [(Size(4096, 4096, 1, 2, 1), (1, 1, 1, 4096)), (Size(512, 512, 8, 8, 1), (1, 1, 512, 512))],
+    ids=["per_key", "shared"],
+)
+def test_a_bias_and_its_gradient_are_not_expanded(target, workspaces, size, shape):
+    inputs = target.inputs(size, usual_dim(target))
+    known = Masks(size, target.device).window(16)
+    target.run(inputs, known.mask)
+    run_terms(target, inputs, Terms(bias=inputs.q.new_zeros(shape)), known)
+    plain_forward, plain_backward, forward, backward = workspaces
+    # Expanded in float32, it would take 16 times as much.
+    limit = size.batch * size.heads * size.queries * size.keys // 4
+    assert forward - plain_forward < limit
+    assert backward - plain_backward < limit

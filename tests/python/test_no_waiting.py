@@ -8,6 +8,8 @@ from support.known_masks import KINDS, Masks, known_mask
 from support.layouts import PackedMasks, Packing
 from support.oracle import assert_accurate
 from support.targets import CUDA, Size, differentiate, on
+from support.term_oracle import assert_terms_accurate
+from support.terms import random_terms, run_terms
 from support.visibility import assert_sees
 
 import tilewise as tw
@@ -165,3 +167,62 @@ def test_tilewise_check_is_0_or_1(target, monkeypatch):
     monkeypatch.setenv("TILEWISE_CHECK", "yes")
     with pytest.raises(ValueError, match="TILEWISE_CHECK is 'yes'"):
         target.attend(*target.inputs(SIZE)[:3], known_mask("blocks", SIZE, target.device).mask)
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.any_family
+def test_pytorch_sees_no_wait_for_score_terms_seeds_and_counts(target):
+    masks, counts = Masks(SIZE, target.device), tw.TileCounts()
+    inputs, terms, known = target.inputs(SIZE), random_terms(target, masks), masks.causal()
+    target = target.given(skip_threshold=1e-9, tile_counts=counts)
+    with no_waiting():
+        results = run_terms(target, inputs, terms, known)
+        run_terms(target, inputs, terms._replace(dropout_seed=None), known)
+    assert_terms_accurate(results, inputs, terms, masks, known)
+    assert counts.softmax.tested > 0
+
+
+def test_a_graph_replays_with_new_terms_and_goes_on_counting(target):
+    masks, counts = Masks(SIZE, target.device), tw.TileCounts()
+    inputs, known = target.inputs(SIZE), masks.causal()
+    terms, *others = (
+        random_terms(target, masks, seed=seed)._replace(dropout_seed=torch.tensor([seed], device=target.device))
+        for seed in range(3)
+    )
+    target = target.given(skip_threshold=1e-9, tile_counts=counts)
+    run_terms(target, inputs, terms, known)
+    tested = counts.softmax.tested
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run_terms(target, inputs, terms, known)
+
+    for new in others:
+        for destination, source in zip(terms, new, strict=True):
+            if isinstance(source, torch.Tensor):
+                destination.copy_(source)
+        graph.replay()
+        assert_terms_accurate(results, inputs, new, masks, known)
+    assert counts.softmax.tested == 3 * tested > 0
+
+
+@pytest.mark.any_family
+def test_each_replay_draws_a_new_seed(target):
+    target, inputs = target.given(dropout=0.4), target.inputs(SIZE)
+    target.attend(*inputs[:3])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out, _ = target.attend(*inputs[:3])
+    graph.replay()
+    first = out.clone()
+    graph.replay()
+    assert out.isfinite().all()
+    assert not out.equal(first)
+
+
+@pytest.mark.any_family
+def test_counts_cannot_start_inside_a_graph(target):
+    inputs = target.inputs(SIZE)
+    target.attend(*inputs[:3])
+    refused = pytest.raises(ValueError, match="tile_counts is first used inside a CUDA graph")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), refused:
+        target.given(tile_counts=tw.TileCounts()).attend(*inputs[:3])

@@ -14,6 +14,8 @@ from support.known_masks import KINDS, Masks
 from support.layouts import PackedMasks, Packing
 from support.oracle import assert_accurate
 from support.targets import CPU, CUDA, Inputs, Results, Size, on
+from support.term_oracle import assert_terms_accurate
+from support.terms import TermResults, random_terms, run_terms
 
 import tilewise as tw
 
@@ -137,3 +139,17 @@ def test_documents_a_function_and_extreme_prefixes(target):
     masks = packed()
     known = masks.documents(masks.ids()) & masks.from_function(lambda b, h, i, j: (i + j) % 3 != h)
     check_on_the_gpu(target, masks, known | masks.prefix(torch.tensor([INT64.min, -1, 2**32, INT64.max])))
+
+
+@pytest.mark.parametrize(
+    ("is_packed", "bias_shape", "dim", "kind"),
+    [(False, (1, 1, None, None), 128, "causal"), (True, (1, 1, 1, None), 128, "causal"), (False, None, 256, "dense")],
+    ids=["shared_bias", "packed_with_a_bias_per_key", "dense_at_256"],
+)
+def test_all_score_terms(target, is_packed, bias_shape, dim, kind):
+    masks = packed() if is_packed else Masks(Size(131, 203, 1, 2, 1), "cpu")
+    inputs, terms = CPU.having(target.dtype).inputs(masks.size, dim), random_terms(target, masks, bias_shape=bias_shape)
+    known, device = KINDS[kind](masks), target.device
+    moved = replace(known, mask=known.mask.to(device), layout={name: x.to(device) for name, x in known.layout.items()})
+    results = run_terms(target, Inputs(*(x.to(device) for x in inputs)), terms.to(device), moved)
+    assert_terms_accurate(TermResults(*(x.cpu() for x in results)), inputs, terms, masks, known)

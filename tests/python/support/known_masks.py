@@ -50,6 +50,7 @@ class Masks:
         self.size, self.device, self.random = size, device, random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
         self.layout, self.same_sequence = {}, True
+        self.is_padding = along(2, torch.zeros(size.queries, dtype=torch.bool, device=device))
         # The sizes of tensors with an entry per token, and of those with an entry per sequence.
         self.per_token = self.per_sequence = size
         self.b, self.h, self.i, self.j = (

@@ -46,6 +46,7 @@ class PackedMasks(Masks):
 
         self.b, self.i, self.j = along(2, of_query), along(2, i), along(3, j)
         self.d = along(2, own_key) - self.j
+        self.is_padding = along(2, real_query == 0)
         self.same_sequence = (self.b == along(3, of_key)) & along(2, real_query == 1) & along(3, real_key == 1)
         self.own_columns = (self.layout["cu_seqlens_k"][of_query] + own_key).clamp(0, self.size.keys - 1)
         self.highest_bound = queries[of_key, None].cpu()

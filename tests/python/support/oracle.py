@@ -10,7 +10,7 @@ import torch
 
 from support.targets import Inputs, Results, differentiate
 
-_ERROR_FACTORS = {"out": 2, "lse": 2, "dq": 3, "dk": 3, "dv": 3}
+_OUTPUT_FACTOR, _GRADIENT_FACTOR = 2, 3
 _ROUNDINGS = 4
 # Float32 results are not rounded at the end, so they show the roundings of long sums, which depend on their order.
 _FLOAT32_ROUNDINGS = 16
@@ -65,17 +65,23 @@ def _float32_lse(inputs: Inputs, visible, scale):
 def assert_accurate(results: Results, inputs: Inputs, visible=None, scale=None, only=Results._fields, stages=1):
     """`stages` is how often the results were rounded and taken up again; each time earns the few roundings."""
     dtype = inputs.q.dtype
+    for name in only:
+        assert getattr(results, name).dtype == (torch.promote_types(dtype, torch.float32) if name == "lse" else dtype)
     exact = formulas(inputs, visible, scale, torch.float64)
     plain = formulas(inputs, visible, scale, dtype)
     if dtype.itemsize == 2:  # lse is float32 whatever the inputs are, so it has a float32 yardstick
         plain = plain._replace(lse=_float32_lse(inputs, visible, scale))
+    hold_to_the_rule(results, exact, plain, dtype, only, stages)
+
+
+def hold_to_the_rule(results, exact, plain, dtype, only, stages=1, magnitudes=None, lse_slack=0):
+    """`magnitudes` are, by name, the sizes at which a result is rounded if its own size understates them."""
     blind = exact.lse == -math.inf
 
     def compare(name):
         """Each element's error, and the figures by which it is judged."""
         got, want, yardstick = (getattr(x, name) for x in (results, exact, plain))
         assert got.shape == want.shape, name
-        assert got.dtype == (torch.promote_types(dtype, torch.float32) if name == "lse" else dtype), name
         wrongly_blind = blind.new_zeros(())
         if name == "lse":
             wrongly_blind = (got == -math.inf) != blind
@@ -98,7 +104,10 @@ def assert_accurate(results: Results, inputs: Inputs, visible=None, scale=None, 
             roundings = _LSE_ROUNDINGS_OF_16_BIT_INPUTS if dtype.itemsize == 2 else roundings
         else:
             assert not wrongly_blind, f"{name} must be 0 in rows that see no key"
-        allowed = _ERROR_FACTORS[name] * plain_error + stages * roundings * torch.finfo(got.dtype).eps / 2 * magnitude
+        rounding = torch.finfo(got.dtype if name == "lse" else dtype).eps / 2
+        allowed = (_OUTPUT_FACTOR if name in ("out", "lse") else _GRADIENT_FACTOR) * plain_error
+        allowed += stages * roundings * rounding * max(magnitude, (magnitudes or {}).get(name, 0))
+        allowed += lse_slack if name == "lse" else 0
         assert math.isfinite(allowed), f"plain attention overflows in {name}, so this case checks nothing"
         if error > allowed:
             wrong = (errors > allowed).nonzero()

@@ -17,12 +17,12 @@ def _one_hot(like, first):
     return (tokens[:, None, None] == first + channels).to(like.dtype).expand_as(like).contiguous()
 
 
-def _forward_weights(target, mask, size, q, k, v):
+def forward_weights(target, mask, size, q, k, v):
     outs = [target.attend(q, k, _one_hot(v, first), mask)[0] for first in range(0, size.keys, v.shape[3])]
     return torch.cat(outs, dim=3)[..., : size.keys].transpose(1, 2)
 
 
-def _backward_weights(target, mask, size, q, k, v):
+def backward_weights(target, mask, size, q, k, v):
     dim, group = v.shape[3], size.heads // size.kv_heads
     v = torch.zeros_like(v, requires_grad=True)
     out, _ = target.attend(q, k, v, mask)
@@ -40,7 +40,7 @@ def assert_sees(target, known, size: Size, dim=128, value_dim=None):
     q, k, v, *_ = target.inputs(size, dim, value_dim)
     visible = known.visible.expand(size.batch, size.heads, size.queries, size.keys)
     expected = visible / visible.sum(-1, keepdim=True).clamp(min=1)
-    for name, read in (("forward", _forward_weights), ("backward", _backward_weights)):
+    for name, read in (("forward", forward_weights), ("backward", backward_weights)):
         weights = read(target.given(**known.layout), known.mask, size, torch.zeros_like(q), k, v)
         # The bound is relative, so a hidden key's weight must be exactly 0.
         wrong = (~((weights - expected).abs() <= 0.02 * expected)).nonzero()
