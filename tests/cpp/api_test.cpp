@@ -187,6 +187,31 @@ TEST_F(Api, RejectsWrongInputs) {
   EXPECT_TRUE(throws<ValueError>("prefix: n is -1", [] { return prefix(-1); }));
 }
 
+TEST_F(Api, RejectsWrongGradientsOfTerms) {
+  const Tensor bias = filled({1, 1, kTokens, kTokens}, 0);
+  const Problem problem(q_, k_, v_, {.terms = {.bias = bias}});
+  const auto size = [&] { return backward_workspace_bytes(problem, outputs_, gradients_); };
+  gradients_.d_bias = filled({1, 1, 1, kTokens}, kNaN);
+  EXPECT_TRUE(throws<ValueError>("d_bias has shape [1, 1, 1, 6]", size));
+  gradients_.d_bias = bias;
+  gradients_.d_bias->dtype = DType::float16;
+  EXPECT_TRUE(throws<TypeError>("d_bias has dtype float16", size));
+  gradients_.d_bias = bias;
+  gradients_.d_bias->strides[2] = 0;
+  EXPECT_TRUE(throws<ValueError>("d_bias has gaps", size));
+  gradients_.d_bias.reset();
+  gradients_.d_delta = filled({1, kTokens, 1}, kNaN);
+  EXPECT_TRUE(throws<ValueError>("d_delta is given without a gate", size));
+}
+
+TEST_F(Api, RejectsWrongTileCounts) {
+  const auto size = [&] { return forward_workspace_bytes(problem_, outputs_); };
+  outputs_.tile_counts = filled({2}, 0);
+  EXPECT_TRUE(throws<ValueError>("tile_counts has shape [2]", size));
+  outputs_.tile_counts = filled({4}, 0);
+  EXPECT_TRUE(throws<TypeError>("tile_counts has dtype float32", size));
+}
+
 TEST_F(Api, ThrowsItsRefusal) {
   EXPECT_EQ(refusal(problem_), std::nullopt);
   Tensor elsewhere = q_;
