@@ -219,7 +219,7 @@ def test_score_terms_and_counts(target):
         return target.given(**terms.arguments, skip_threshold=1e-9, tile_counts=counts).attend(q, k, v, tw.causal())
 
     function = compiled(attend, affordable_backend(target))
-    for only in (None, ["bias", "delta"]):
+    for only in (None, ["bias", "sinks", "delta"]):
         assert_terms_accurate(differentiate_terms(function, inputs, terms, only), inputs, terms, masks, masks.causal())
         attend(*inputs[:3], terms, eager_counts)
     assert counts.softmax == eager_counts.softmax != (0, 0)

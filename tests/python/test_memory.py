@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.known_masks import Masks
+from support.known_masks import Known, Masks
 from support.oracle import assert_accurate
 from support.targets import CPU, CUDA, Inputs, Results, Size, on
 from support.terms import Terms, run_terms, usual_dim
@@ -84,7 +84,7 @@ def test_peak_on_the_gpu(target, kv_heads):
 )
 def test_a_bias_and_its_gradient_are_not_expanded(target, workspaces, size, shape):
     inputs = target.inputs(size, usual_dim(target))
-    known = Masks(size, target.device).window(16)
+    known = Known(tw.window(16), visible=None)
     target.run(inputs, known.mask)
     run_terms(target, inputs, Terms(bias=inputs.q.new_zeros(shape)), known)
     plain_forward, plain_backward, forward, backward = workspaces

@@ -58,8 +58,6 @@ def test_float64_gradients_are_finite_differences(target, activation):
 @on(*NATIVE)
 def test_sizes(target, size):
     inputs, terms, masks = problem(target, Masks(size, target.device))
-    if 1 in (size.queries, size.keys):  # as a view of a larger one, whose rows then have any alignment
-        terms = terms._replace(bias=terms.bias.repeat(1, 1, 2, 2)[:, :, : size.queries, : size.keys])
     check_terms(target, inputs, terms, masks, masks.causal())
 
 
@@ -170,8 +168,8 @@ def test_scales(target, scale, names):
 def test_the_cap_comes_before_the_bias(target):
     """A bias far above the cap still decides."""
     inputs, terms, masks = problem(target)
+    terms = terms._replace(dropout=2.0**-32)  # drops nothing, and needs no other GPU kernel
     terms.bias[..., 7] += 40
-    terms = terms._replace(dropout=2.0**-32)  # which drops nothing here, and keeps the kernel
     out = check_terms(target, inputs, terms, masks, masks.causal()).out
     torch.testing.assert_close(out, inputs.v[:, 7:8].repeat_interleave(2, dim=2).expand_as(out))
 
@@ -284,7 +282,7 @@ HALVES = slice(0, 90), slice(90, None)
 def half_of(terms, keys):
     """Only the first has the sinks."""
     terms = terms._replace(bias=terms.bias[..., keys], delta=terms.delta[:, keys])
-    return terms._replace(sinks=None) if keys.start else terms
+    return terms._replace(sinks=terms.sinks - math.inf) if keys.start else terms
 
 
 def merged_halves(target, q, k, v, terms):
@@ -313,12 +311,10 @@ def test_attention_backward_over_merged_slices(target):
     def backward(keys):
         arguments = half_of(terms, keys).arguments | {"q_offset": SIZE.keys - SIZE.queries, "k_offset": keys.start}
         arguments |= {"d_lse": d_lse, "mask": tw.causal(), "backend": target.backend}
-        return list(tw.attention_backward(d_out, q, k[:, keys], v[:, keys], out, lse, **arguments))
+        return tw.attention_backward(d_out, q, k[:, keys], v[:, keys], out, lse, **arguments)
 
-    first, second = map(backward, HALVES)
-    d_sinks = first.pop(4)
-    dq, dk, dv, d_bias, d_alpha, d_delta = zip(first, second, strict=True)
-    joined = sum(dq), torch.cat(dk, 1), torch.cat(dv, 1), torch.cat(d_bias, 3), d_sinks, sum(d_alpha)
+    dq, dk, dv, d_bias, d_sinks, d_alpha, d_delta = zip(*map(backward, HALVES), strict=True)
+    joined = sum(dq), torch.cat(dk, 1), torch.cat(dv, 1), torch.cat(d_bias, 3), sum(d_sinks), sum(d_alpha)
     results = TermResults(out, lse, *joined, torch.cat(d_delta, 1))
     assert_terms_accurate(results, inputs, terms, masks, masks.causal(), stages=3)
 
@@ -342,7 +338,7 @@ def test_attention_backward_returns_packed_gradients_in_the_shapes_given(target)
 )
 def test_deterministic_gradients_have_the_same_bits(target, bias_shape):
     on_gpu, threads = target.device == "cuda", torch.get_num_threads()
-    size = Size(700, 900, 3, 8, 2) if on_gpu else Size(140, 270)
+    size = Size(700, 901, 3, 8, 2) if on_gpu else Size(140, 270)
     inputs, terms, masks = problem(target, Masks(size, target.device), bias_shape=bias_shape, dtype=torch.float32)
     target = target.given(deterministic=True)
     first = check_terms(target, inputs, terms, masks, masks.causal())

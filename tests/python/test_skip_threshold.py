@@ -101,7 +101,7 @@ def test_both_passes_skip_a_negligible_tail(target):
 @on(*NATIVE)
 def test_it_tests_the_scores_with_all_their_terms(target):
     """The bias alone makes the tail negligible, and lifts one key out of it."""
-    masks, counts = Masks(Size(140, 900, unsplit_batch(target)), target.device), tw.TileCounts()
+    masks, counts = Masks(Size(140, 901, unsplit_batch(target)), target.device), tw.TileCounts()
     inputs, terms = target.inputs(masks.size, usual_dim(target)), random_terms(target, masks)
     terms.bias[..., DOMINANT:] -= 70
     terms.bias[:, :, 77, 800] = 0
