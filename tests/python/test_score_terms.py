@@ -232,7 +232,7 @@ def test_packed(target, bias_shape):
 @on(CPU)
 def test_packed_with_a_bias_per_query_and_documents(target):
     inputs, terms, masks = problem(target, PackedMasks(PACKING, "cpu"), bias_shape=(1, 1, None, 1))
-    check_terms(target, inputs, terms, masks, KINDS["causal_documents"](masks))
+    check_terms(target, inputs, terms, masks, KINDS["documents_with_keys"](masks))
 
 
 @pytest.mark.parametrize("bias_shape", [None, PER_KEY], ids=["whole", "per_key"])
