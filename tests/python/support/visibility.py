@@ -37,6 +37,8 @@ def backward_weights(target, mask, size, q, k, v):
 
 
 def assert_sees(target, known, size: Size, dim=128, value_dim=None):
+    if target.backend == "reference":  # it has no tiles and takes any head dim, so one call can read every weight
+        dim, value_dim = 1, max(size.queries, size.keys, 1)
     q, k, v, *_ = target.inputs(size, dim, value_dim)
     visible = known.visible.expand(size.batch, size.heads, size.queries, size.keys)
     expected = visible / visible.sum(-1, keepdim=True).clamp(min=1)
