@@ -162,6 +162,9 @@ def test_tile_rates_are_relative_to_the_baseline(bench, monkeypatch):
         ("planning", SMALL, 1),
         ("deterministic", SMALL, 22),
         ("long", SMALL, 8),
+        ("dynamic", f"{SMALL} --only tilewise", 4),
+        ("bias", SMALL, 2),
+        ("terms", SMALL, 28),
         ("balance", f"{SMALL} --mask sink_window head_windows --seq-len-q 200 --only tilewise", 4),
         ("balance", f"{SMALL} --mask full --seq-len-q 50 --only tilewise sdpa", 4),
     ],
@@ -186,6 +189,27 @@ def test_a_variant_is_checked_apart_from_its_baseline(bench, monkeypatch, suite,
     status, (variant, baseline) = bench(f"--suite {suite} {SMALL} --mask causal_document --mode bwd")
     assert (status, variant[2]) == (1, "FAILED:")
     assert float(baseline[2]) > 0
+
+
+def test_the_thresholds_skip_the_shares_that_they_are_named_for(bench, one_round):
+    status, rows = bench(f"--suite thresholds {SMALL} --batch 1 --seq-len 1024 --n-heads 2 --mask full --mode fwd")
+    assert status == 0
+    assert [row[-2] for row in rows[1::2]] == ["(75.0%", "(0.0%", "(75.0%"]
+
+
+@pytest.mark.parametrize(
+    ("term", "spoil", "culprit"),
+    [
+        ("trained_bias", lambda bias, **rest: {"bias": (bias + bias.detach()) / 2, **rest}, "d_bias"),
+        ("dynamic", lambda mask, **rest: {"mask": tw.causal(), **rest}, "dq"),
+        ("dropout", lambda dropout_seed, **rest: {"dropout_seed": 1, **rest}, "dq"),
+    ],
+)
+def test_a_wrong_term_is_not_timed(bench, monkeypatch, term, spoil, culprit):
+    attention = tw.attention
+    monkeypatch.setattr(tw, "attention", lambda *qkv, **options: attention(*qkv, **spoil(**options)))
+    status, [row] = bench(f"{SMALL} --term {term} --mode bwd")
+    assert (status, row[2:5]) == (1, ["FAILED:", "WrongResultError:", culprit])
 
 
 def test_a_wrong_plan_is_not_timed(bench, monkeypatch):
@@ -280,6 +304,8 @@ def test_startup_suite_runs_from_the_command_line(tmp_path):
         ("--seq-len-q 7", "expected --mask full"),
         ("--packed", "--packed is set with the mask causal"),
         ("--packed --all-blocks --mask causal_document", "both set"),
+        ("--term dynamic --mask full", "expected --mask causal"),
+        ("--term alibi --exact", "--exact is set with the term alibi"),
     ],
 )
 def test_bad_flags_are_named(flags, message, capsys):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewise.bench.families import PACKABLE_FAMILIES, Family, family
+from tilewise.bench.terms import THRESHOLD_NAMES, Term, term
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -25,6 +26,8 @@ class Case:
     n_heads_kv: int | None = None  # as many as n_heads
     d_head: int
     d_value: int | None = None  # as large as d_head
+    term: str | None = None
+    exact: bool = False  # without the threshold of its term
     # These change how tilewise is called, and not the result.
     packed: bool = False
     all_blocks: bool = False
@@ -53,6 +56,12 @@ class Case:
             return f"--packed is set with the mask {self.mask}; expected one of {', '.join(PACKABLE_FAMILIES)}"
         if self.packed and self.all_blocks:
             return "--packed and --all-blocks are both set; expected one of them"
+        if self.packed and self.term:
+            return "--packed and --term are both set; expected one of them"
+        if self.term == "dynamic" and (self.mask != "causal" or self.all_blocks):
+            return "--term dynamic makes its own mask; expected --mask causal, without --all-blocks"
+        if self.exact and self.term not in THRESHOLD_NAMES:
+            return f"--exact is set with the term {self.term}; expected one of {', '.join(THRESHOLD_NAMES)}"
         return None
 
 
@@ -64,6 +73,7 @@ class Inputs(NamedTuple):
     v: Tensor
     d_out: Tensor
     family: Family
+    term: Term
 
     @staticmethod
     def random(case: Case) -> "Inputs":
@@ -78,4 +88,6 @@ class Inputs(NamedTuple):
                 (queries, case.value_dim),
             )
         )
-        return Inputs(q, k, v, d_out, family(case.mask, case.seq_len, case.device, case.n_heads, case.kv_heads))
+        added = term(case.term, q, k, rng, causal=case.mask == "causal", exact=case.exact) if case.term else Term()
+        visible = added.family or family(case.mask, case.seq_len, case.device, case.n_heads, case.kv_heads)
+        return Inputs(q, k, v, d_out, visible, added)

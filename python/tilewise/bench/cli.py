@@ -18,6 +18,7 @@ from tilewise.bench.providers import PROVIDERS
 from tilewise.bench.report import print_machine
 from tilewise.bench.speed import measure_speed
 from tilewise.bench.suites import DEFAULT_CASES, SUITES, Suite
+from tilewise.bench.terms import TERM_NAMES
 
 _DESCRIPTION = """\
 Checks attention kernels against float32 attention, then times them side by side.
@@ -61,7 +62,10 @@ def _default_suite(device: str | None) -> Suite:
 def _with_flags(cases: Sequence[Case], flags: argparse.Namespace) -> list[Case]:
     given = {field.name: value for field in dataclasses.fields(Case) if (value := getattr(flags, field.name))}
     changed = (
-        dataclasses.replace(case, **given | {"mask": mask}) for case in cases for mask in flags.mask or [case.mask]
+        dataclasses.replace(case, **given | {"mask": mask, "term": term})
+        for case in cases
+        for mask in flags.mask or [case.mask]
+        for term in flags.term or [case.term]
     )
     return list(dict.fromkeys(changed))
 
@@ -84,6 +88,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=DEFAULT_CASES, help="default: the best that tilewise has kernels for")
     add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
     add("--mask", nargs="+", choices=FAMILY_NAMES, metavar="NAME", help="any of %(choices)s")
+    add("--term", nargs="+", choices=TERM_NAMES, metavar="NAME", help="a score term: any of %(choices)s")
+    add("--exact", action="store_true", help="leave out the threshold of the term")
     add("--batch", type=_positive, metavar="N")
     add("--seq-len", type=_positive, metavar="N")
     add("--seq-len-q", type=_positive, metavar="N", help="queries, under --mask full; default: as many as --seq-len")

@@ -9,15 +9,19 @@ from tilewise.bench.providers import default_providers
 # The case that another is timed beside. One that is its own baseline stands alone.
 Baseline = Callable[[Case], Case]
 
+# The providers of every case, or a way to choose those of each.
+Providers = Sequence[str] | Callable[[Case], Sequence[str]]
+
 
 class Job(NamedTuple):
     cases: Sequence[Case]
     modes: Sequence[str]
-    only: Sequence[str] | None  # None leaves the providers to each case
+    only: Providers | None  # None leaves the providers to each case
     baseline: Baseline
 
     def providers(self, case: Case) -> Sequence[str]:
-        return self.only or default_providers(case)
+        only = self.only or default_providers
+        return only(case) if callable(only) else only
 
     def groups(self) -> list[list[Case]]:
         """Each baseline, followed by the cases that have it."""

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from tilewise.bench.case import Case, Inputs
 from tilewise.bench.cuda_kernels import using_kernels
+from tilewise.bench.terms import HEAD_AXES
 
 # How many of each mode's matrix products have the head dim of q as one side, and how many that of v.
 _PRODUCTS = {"fwd": (1, 1), "bwd": (3, 2), "fwd_bwd": (4, 3)}
 # Each mode's floating-point operations, in units of the forward pass, when the two head dims are equal.
 MODE_COSTS = {mode: sum(products) / 2 for mode, products in _PRODUCTS.items()}
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-Results = dict[str, Tensor]  # some of out, dq, dk and dv, each [batch, length, heads, head dim]
+Attend = Callable[..., Tensor]  # takes q, k and v, and by name the tensors of the case's term
+# Some of out, dq, dk and dv, each [batch, length, heads, head dim], and of the term's gradients, like d_bias.
+Results = dict[str, Tensor]
 
 
 def mode_cost(mode: str, case: Case) -> float:
@@ -32,6 +34,11 @@ class Passes:
         self._cuda_kernels = cuda_kernels
         self._leaves = [self._swap(x).contiguous().detach().requires_grad_() for x in (inputs.q, inputs.k, inputs.v)]
         self._d_out = self._swap(inputs.d_out)
+        self._tensors = {
+            name: _as_if_heads_first(x) if heads_first and HEAD_AXES[name] == 2 else x.detach()
+            for name, x in inputs.term.tensors.items()
+        }
+        self._trained = {f"d_{name}": x.requires_grad_() for name, x in self._tensors.items() if inputs.term.trained}
 
     def prepare(self, mode: str) -> Callable[[], Results]:
         """The call to time in this mode."""
@@ -51,12 +58,17 @@ class Passes:
 
     def _forward(self) -> Tensor:
         with using_kernels(self._cuda_kernels):
-            return self._attend(*self._leaves)
+            return self._attend(*self._leaves, **self._tensors)
 
     def _backward(self, out: Tensor, d_out: Tensor) -> Results:
         with using_kernels(self._cuda_kernels):
-            gradients = torch.autograd.grad(out, self._leaves, d_out, retain_graph=True)
-        return dict(zip(("dq", "dk", "dv"), map(self._swap, gradients), strict=True))
+            gradients = torch.autograd.grad(out, [*self._leaves, *self._trained.values()], d_out, retain_graph=True)
+        laid_out = *map(self._swap, gradients[:3]), *gradients[3:]
+        return dict(zip(("dq", "dk", "dv", *self._trained), laid_out, strict=True))
 
     def _swap(self, x: Tensor) -> Tensor:
         return x.transpose(1, 2) if self._heads_first else x
+
+
+def _as_if_heads_first(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).contiguous().transpose(1, 2).detach()

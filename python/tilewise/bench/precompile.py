@@ -11,12 +11,11 @@ from functools import partial
 
 import torch
 
-import tilewise as tw
 from tilewise.bench.case import Case, Inputs
 from tilewise.bench.cuda_kernels import using_kernels
 from tilewise.bench.job import Job
-from tilewise.bench.providers import TilewiseCall, flex
-from tilewise.bench.report import reason
+from tilewise.bench.providers import flex, tilewise
+from tilewise.bench.report import name_of, reason
 
 # Longer cases use the same kernels, and would not all fit in memory at once.
 _LONGEST = 65536
@@ -56,20 +55,17 @@ def _compile(
         for case, future in futures.items():
             # This costs only time: the timed run compiles what is missing, and reports what cannot run.
             if isinstance(error := future.exception(), Exception):
-                print(f"could not compile {provider} for {case.mask} ahead: {reason(error)}", file=sys.stderr)
+                print(f"could not compile {provider} for {name_of(case)} ahead: {reason(error)}", file=sys.stderr)
     torch.cuda.empty_cache()
     print(f"(compiled {provider} in {workers} workers, {time.perf_counter() - start:.0f} s)", flush=True)
 
 
 def _run_tilewise(case: Case, modes: set[str]) -> None:
     case = dataclasses.replace(case, seq_len=min(case.seq_len, _LONGEST), seq_len_q=min(case.queries, _LONGEST))
-    inputs = Inputs.random(case)
-    call = TilewiseCall(case, inputs)
-    q, k, v, d_out = map(call.laid_out, (inputs.q, inputs.k, inputs.v, inputs.d_out))
-    out, lse = tw.attention(q, k, v, return_lse=True, **call.arguments())
-    if modes != {"fwd"}:
-        # Autograd would compile every backward pass on its one thread for the device.
-        tw.attention_backward(d_out, q, k, v, out, lse, **call.arguments())
+    passes = tilewise(case, Inputs.random(case))
+    # Autograd would compile every backward pass on its one thread for the device.
+    with torch.autograd.set_multithreading_enabled(False):
+        passes.prepare("fwd" if modes == {"fwd"} else "bwd")()
 
 
 def _run_flex(case: Case, modes: set[str]) -> None:

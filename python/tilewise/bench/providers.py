@@ -12,8 +12,10 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 import tilewise as tw
 from tilewise.bench.case import Case, Inputs
+from tilewise.bench.cuda_kernels import using_kernels
 from tilewise.bench.families import BLOCK, DENSE_FAMILIES
 from tilewise.bench.passes import Attend, Passes
+from tilewise.bench.terms import Tensors
 
 
 class TilewiseCall:
@@ -32,25 +34,30 @@ class TilewiseCall:
             ones = tw.blocks(torch.ones(1, 1, *grid, dtype=torch.int32, device=case.device), BLOCK)
             self.mask = ones if self.mask is None else self.mask & ones
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self, tensors: Tensors) -> dict[str, Any]:
         # A plain mask is planned inside each timed pass, and a named back end never falls back to a slower one.
-        return {
-            "mask": self.mask,
-            "deterministic": self._case.deterministic,
-            "backend": self._case.device,
-        } | self.layout
+        given = {"mask": self.mask, "deterministic": self._case.deterministic, "backend": self._case.device}
+        return given | self.layout | self._inputs.term.arguments(tensors)
+
+    def skipped_share(self) -> float:
+        """Of the tiles that the case's threshold tests in a forward pass."""
+        counts, inputs = tw.TileCounts(), self._inputs
+        with using_kernels(self._case.cuda_kernels):
+            tw.attention(inputs.q, inputs.k, inputs.v, tile_counts=counts, **self.arguments(inputs.term.tensors))
+        return max(counts.gate.share, counts.softmax.share)
 
     def laid_out(self, x: Tensor) -> Tensor:
         return x.flatten(0, 1) if self._case.packed else x
 
     def passes(self) -> Passes:
-        attention = partial(tw.attention, **self.arguments())
+        def attention(q: Tensor, k: Tensor, v: Tensor, **tensors: Tensor) -> Tensor:
+            out: Tensor = tw.attention(q, k, v, **self.arguments(tensors))
+            return out
 
         def packed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            out: Tensor = attention(*map(self.laid_out, (q, k, v)))
-            return out.view(*q.shape[:-1], v.shape[-1])
+            return attention(*map(self.laid_out, (q, k, v))).view(*q.shape[:-1], v.shape[-1])
 
-        attend = packed if self._case.packed else attention
+        attend: Attend = packed if self._case.packed else attention
         return Passes(attend, self._inputs, heads_first=False, cuda_kernels=self._case.cuda_kernels)
 
 
@@ -73,21 +80,33 @@ def flash(case: Case, inputs: Inputs) -> Passes:
     return Passes(on_views, inputs, heads_first=False)
 
 
-def _fused_sdpa(backend: SDPBackend, case: Case) -> Attend:
+def efficient(case: Case, inputs: Inputs) -> Passes:
+    """PyTorch's memory-efficient kernel, its only fused one that gives a bias its gradient."""
+    return Passes(_fused_sdpa(SDPBackend.EFFICIENT_ATTENTION, case, "trained_bias"), inputs, heads_first=True)
+
+
+def _fused_sdpa(backend: SDPBackend, case: Case, *terms: str) -> Attend:
     _require_gpu(case)
+    _require_term(case, *terms)
     if case.mask not in DENSE_FAMILIES:
         raise NotImplementedError("it skips no tiles under this mask")
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
         with sdpa_kernel(backend):
-            return scaled_dot_product_attention(q, k, v, is_causal=case.mask == "causal", enable_gqa=_grouped(case))
+            return scaled_dot_product_attention(
+                q, k, v, attn_mask=bias, is_causal=case.mask == "causal", enable_gqa=_grouped(case)
+            )
 
     return attend
 
 
 def flex(case: Case, inputs: Inputs) -> Passes:
     _require_gpu(case)
+    score_mod = inputs.term.score_mod
+    if score_mod is None:
+        _require_term(case)
     # These take a second to import, which only this provider should pay.
+    from torch._dynamo import config as dynamo_config
     from torch._functorch import config as autograd_config
     from torch._inductor import config as inductor_config
 
@@ -95,14 +114,22 @@ def flex(case: Case, inputs: Inputs) -> Passes:
     autograd_config.donated_buffer = False
     # A pool of compilers would still be starting, and taking the host's cores, while the timing runs.
     inductor_config.compile_threads = 1
-    # Each mask is a recompilation, and past a limit Dynamo would silently run the slow, uncompiled function.
-    torch._dynamo.reset()
+    # Each case is a recompilation, and past a limit Dynamo would silently run the slow, uncompiled function.
+    dynamo_config.recompile_limit = dynamo_config.accumulated_recompile_limit
+    dynamo_config.fail_on_recompile_limit_hit = True
     compiled = torch.compile(flex_attention, dynamic=False)
     heads = case.n_heads if inputs.family.per_head else None
-    block_mask = create_block_mask(inputs.family.predicate, None, heads, case.queries, case.seq_len, case.device)
+    batch = case.batch if inputs.term.family else None
+    block_mask = create_block_mask(inputs.family.predicate, batch, heads, case.queries, case.seq_len, case.device)
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out = compiled(q, k, v, block_mask=block_mask, enable_gqa=_grouped(case))
+    def attend(q: Tensor, k: Tensor, v: Tensor, **tensors: Tensor) -> Tensor:
+        def bound(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            assert score_mod is not None
+            return score_mod(tensors, score, b, h, i, j)
+
+        out = compiled(
+            q, k, v, score_mod=bound if score_mod else None, block_mask=block_mask, enable_gqa=_grouped(case)
+        )
         assert isinstance(out, Tensor)
         return out
 
@@ -110,6 +137,7 @@ def flex(case: Case, inputs: Inputs) -> Passes:
 
 
 def sdpa(case: Case, inputs: Inputs) -> Passes:
+    _require_term(case)
     visible = None
     if case.mask not in DENSE_FAMILIES:
         heads = case.n_heads if inputs.family.per_head else 1
@@ -125,6 +153,11 @@ def _require_gpu(case: Case) -> None:
         raise NotImplementedError("it needs a GPU")
 
 
+def _require_term(case: Case, *served: str) -> None:
+    if case.term not in (None, *served):
+        raise NotImplementedError(f"it does not have the term {case.term}")
+
+
 def _grouped(case: Case) -> bool:
     return case.kv_heads != case.n_heads
 
@@ -133,12 +166,18 @@ PROVIDERS: dict[str, Callable[[Case, Inputs], Passes]] = {
     "tilewise": tilewise,
     "cudnn": cudnn,
     "flash": flash,
+    "efficient": efficient,
     "flex": flex,
     "sdpa": sdpa,
 }
 
+_PEERS_OF_TERMS = {"trained_bias": "efficient"} | dict.fromkeys(("softcap", "alibi", "gate", "trained_gate"), "flex")
+
 
 def default_providers(case: Case) -> tuple[str, ...]:
+    if case.term:
+        peer = _PEERS_OF_TERMS.get(case.term) if case.device == "cuda" else None
+        return ("tilewise", peer) if peer else ("tilewise",)
     if case.device == "cpu":
         return ("tilewise", "sdpa")
     return ("tilewise", "cudnn", "flex") if case.mask in DENSE_FAMILIES else ("tilewise", "flex")

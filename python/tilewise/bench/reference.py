@@ -5,12 +5,16 @@ import math
 import torch
 from torch import Tensor
 
+from tilewise.backends import _dropout
 from tilewise.bench.case import Inputs
 from tilewise.bench.passes import Results
+from tilewise.bench.terms import HEAD_AXES, Tensors, Term
 from tilewise.bench.visibility import strips
 
 # Of the error's norm over the result's: about four times what rounding to half precision causes.
 _TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
+# The gradients of a term are sums that largely cancel.
+_TERM_SLACK = 5
 
 
 class WrongResultError(Exception):
@@ -18,44 +22,73 @@ class WrongResultError(Exception):
 
 
 class Reference:
-    """Covers the last batch entry and the last key head's group: the first would hide a wrong stride."""
+    """Covers the last batch entry and the last key head's group: the first would hide a wrong stride.
+
+    The gradients of a term's tensors are covered in every batch entry, since those may share a tensor.
+    """
 
     def __init__(self, inputs: Inputs) -> None:
-        heads = inputs.q.shape[2]
-        group = heads // inputs.k.shape[2]
-        q, d_out = (_sample(x, group) for x in (inputs.q, inputs.d_out))
-        k, v = (_sample(x, 1) for x in (inputs.k, inputs.v))
-        out = torch.empty_like(d_out)
-        dq, dk, dv = (torch.zeros_like(x) for x in (q, k, v))
-        for queries, in_reach, visible in strips(inputs, heads - 1):
-            seen = visible.any(0).nonzero()[:, 0]
-            keys = in_reach[seen]
-            leaves = [x.requires_grad_() for x in (q[:, queries], k[:, keys], v[:, keys])]
-            strip = _attend(*leaves, visible=visible[:, seen])
-            out[:, queries] = strip.detach()
-            # Through a product, whose kernel gives autograd's thread a CUDA context before cuBLAS warns of none.
-            gradients = torch.autograd.grad((strip * d_out[:, queries]).sum(), leaves)
-            for total, rows, gradient in zip((dq, dk, dv), (queries, keys, keys), gradients, strict=True):
-                total.index_add_(1, rows, gradient)
-        self._expected = {"out": out, "dq": dq, "dk": dk, "dv": dv}
+        batch, term = len(inputs.q), inputs.term
+        self._kv_heads = inputs.k.shape[2]
         self._tolerance = _TOLERANCES[inputs.q.dtype]
+        tensors = {name: x.detach().float().requires_grad_(term.trained) for name, x in term.tensors.items()}
+        for entry in range(0 if term.trained else batch - 1, batch):
+            self._expected = self._of_entry(inputs, entry, tensors)
+        for name, x in tensors.items():
+            if x.grad is not None:
+                self._expected[f"d_{name}"] = self._last_group(x.grad, HEAD_AXES[name]).clone()
 
     def check(self, results: Results) -> None:
         for name, result in results.items():
-            expected = self._expected[name]
+            expected, axis = self._expected[name], HEAD_AXES.get(name.removeprefix("d_"))
+            sample = self._sample(result, -1) if axis is None else self._last_group(result, axis)
+            tolerance = self._tolerance * (1 if axis is None else _TERM_SLACK)
             # With a single visible key, dq and dk are exactly zero.
-            error = ((_sample(result, len(expected)) - expected).norm() / expected.norm().clamp(min=1)).item()
-            if not error <= self._tolerance:
-                raise WrongResultError(f"{name} has relative error {error:.1e}; at most {self._tolerance:.0e} passes")
+            error = ((sample - expected).norm() / expected.norm().clamp(min=1)).item()
+            if not error <= tolerance:
+                raise WrongResultError(f"{name} has relative error {error:.1e}; at most {tolerance:.0e} passes")
             if not result.isfinite().all():
                 raise WrongResultError(f"{name} is not finite")
 
+    def _of_entry(self, inputs: Inputs, entry: int, tensors: Tensors) -> Results:
+        """Also adds to the gradients of `tensors`."""
+        q, k, v, d_out = (self._sample(x, entry) for x in (inputs.q, inputs.k, inputs.v, inputs.d_out))
+        heads = inputs.q.shape[2]
+        b, h = torch.tensor(entry, device=q.device), torch.arange(heads - len(q), heads, device=q.device)
+        out = torch.empty_like(d_out)
+        dq, dk, dv = (torch.zeros_like(x) for x in (q, k, v))
+        for queries, in_reach, visible in strips(inputs, heads - 1, entry):
+            seen = visible.any(0).nonzero()[:, 0]
+            keys = in_reach[seen]
+            leaves = [x.requires_grad_() for x in (q[:, queries], k[:, keys], v[:, keys])]
+            scores = (leaves[0] / math.sqrt(q.shape[-1])) @ leaves[1].mT
+            place = b.view(1, 1, 1), h[:, None, None], queries[:, None], keys
+            strip = _weights(scores, visible[:, seen], inputs.term, tensors, place) @ leaves[2]
+            out[:, queries] = strip.detach()
+            # Through a product, whose kernel gives autograd's thread a CUDA context before cuBLAS warns of none.
+            (strip * d_out[:, queries]).sum().backward()
+            for total, rows, leaf in zip((dq, dk, dv), (queries, keys, keys), leaves, strict=True):
+                assert leaf.grad is not None
+                total.index_add_(1, rows, leaf.grad)
+        return {"out": out, "dq": dq, "dk": dk, "dv": dv}
 
-def _sample(x: Tensor, heads: int) -> Tensor:
-    """The last heads of the last batch entry, as float32 [heads, length, head dim]."""
-    return x[-1, :, -heads:].detach().transpose(0, 1).float()
+    def _last_group(self, x: Tensor, head_axis: int) -> Tensor:
+        return x.detach().chunk(self._kv_heads, head_axis)[-1].float()
+
+    def _sample(self, x: Tensor, entry: int) -> Tensor:
+        """As float32 [heads, length, head dim]."""
+        return self._last_group(x[entry], 1).transpose(0, 1)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *, visible: Tensor) -> Tensor:
-    scores = (q / math.sqrt(q.shape[-1])) @ k.mT
-    return scores.masked_fill(~visible, -math.inf).softmax(-1) @ v
+def _weights(scores: Tensor, visible: Tensor, term: Term, tensors: Tensors, place: tuple[Tensor, ...]) -> Tensor:
+    """`place` is the batch entry, head, query and key of each score."""
+    if term.score_mod:
+        scores = term.score_mod(tensors, scores, *place)
+    scores = scores.masked_fill(~visible, -math.inf)
+    weights = scores.softmax(-1)
+    if "sinks" in tensors:
+        weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - tensors["sinks"][place[1]])
+    if term.dropout:
+        seed = place[0].new_zeros(1)
+        weights = weights * _dropout.kept(term.dropout, seed, *place) / (1 - term.dropout)
+    return weights

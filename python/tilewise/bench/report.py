@@ -9,7 +9,7 @@ import torch
 
 from tilewise.bench.case import Case
 
-_CASE_WIDTHS = {"mask": 22, "batch": 5, "length": 9, "heads": 5, "dim": 7, "dtype": 5, "mode": 7}
+_CASE_WIDTHS = {"mask": 24, "batch": 5, "length": 9, "heads": 5, "dim": 7, "dtype": 5, "mode": 7}
 
 
 class Table:
@@ -23,15 +23,17 @@ class Table:
         heads = case.n_heads if case.kv_heads == case.n_heads else f"{case.n_heads}/{case.kv_heads}"
         length = case.seq_len if case.queries == case.seq_len else f"{case.queries}x{case.seq_len}"
         dim = case.d_head if case.value_dim == case.d_head else f"{case.d_head}/{case.value_dim}"
-        name = case.mask + "+packed" * case.packed + "+blocks" * case.all_blocks + "+det" * case.deterministic
-        if case.cuda_kernels:
-            name += f"+{case.cuda_kernels}"
-        self._print(name, *map(str, (case.batch, length, heads, dim)), case.dtype, mode, *cells)
+        self._print(name_of(case), *map(str, (case.batch, length, heads, dim)), case.dtype, mode, *cells)
 
     def _print(self, first: str, *rest: str) -> None:
         # A row that ends in a message has fewer cells than there are columns.
         cells = (cell.rjust(width) for cell, width in zip(rest, self._widths[1:], strict=False))
-        print(first.ljust(self._widths[0]), *cells, flush=True)
+        print(" ".join((first.ljust(self._widths[0]), *cells)).rstrip(), flush=True)
+
+
+def name_of(case: Case) -> str:
+    flags = "exact" * case.exact, "packed" * case.packed, "blocks" * case.all_blocks, "det" * case.deterministic
+    return "+".join(part for part in (case.mask, case.term, *flags, case.cuda_kernels) if part)
 
 
 def figure(value: float) -> str:

@@ -6,9 +6,10 @@ from functools import cache
 from tilewise.bench.case import Case, Inputs
 from tilewise.bench.job import Job
 from tilewise.bench.passes import Passes, Results, mode_cost
-from tilewise.bench.providers import PROVIDERS
+from tilewise.bench.providers import PROVIDERS, TilewiseCall
 from tilewise.bench.reference import Reference
 from tilewise.bench.report import Table, figure, reason
+from tilewise.bench.terms import THRESHOLD_NAMES
 from tilewise.bench.timing import median_milliseconds
 from tilewise.bench.visibility import count_work
 
@@ -16,7 +17,7 @@ from tilewise.bench.visibility import count_work
 def measure_speed(job: Job) -> bool:
     print("TFLOP/s counts visible elements, and ns/tile the 128 x 128 tiles that hold one. Planning is included.")
     print("Time, and rate per tile, are relative to the first tilewise row of those that took turns.")
-    table = Table("provider", "ms", "TFLOP/s", "ns/tile", "time", "tile rate")
+    table = Table("provider", "ms", "TFLOP/s", "ns/tile", "time", "tile rate", "")
     verdicts = [_compare(cases, job, table) for cases in job.groups()]
     return all(verdicts)
 
@@ -49,5 +50,9 @@ def _compare(cases: Sequence[Case], job: Job, table: Table) -> bool:
             if baseline in times and (case, name) != baseline:
                 ratio = ms / times[baseline]
                 cells += [f"{ratio:.3f}x", f"{work[case].tiles / work[cases[0]].tiles / ratio:.1%}"]
+            if name != "tilewise" and case != cases[0] and (case, "tilewise") in times:
+                cells.append(f"({ms / times[case, 'tilewise']:.3f}x tilewise's time)")
+            if mode == "fwd" and case.term in THRESHOLD_NAMES and not case.exact:
+                cells.append(f"({TilewiseCall(case, inputs[case]).skipped_share():.1%} skipped)")
             table.row(case, mode, name, f"{ms:.3f}", *cells)
     return passed

@@ -6,18 +6,20 @@ from typing import NamedTuple
 
 from tilewise.bench.case import Case
 from tilewise.bench.families import DENSE_FAMILIES, SPARSE_FAMILIES
-from tilewise.bench.job import Baseline, Measurement
+from tilewise.bench.job import Baseline, Measurement, Providers
 from tilewise.bench.memory import measure_memory
 from tilewise.bench.planning import measure_planning
+from tilewise.bench.providers import default_providers
 from tilewise.bench.speed import measure_speed
 from tilewise.bench.startup import measure_startup
+from tilewise.bench.terms import THRESHOLD_NAMES
 
 
 class Suite(NamedTuple):
     summary: str
     measure: Measurement
     cases: Sequence[Case]
-    only: Sequence[str] | None = None
+    only: Providers | None = None
     baseline: Baseline = lambda case: case
     modes: Sequence[str] = ("fwd", "bwd")
 
@@ -121,6 +123,39 @@ SUITES = {
             replace(_GPU, mask="full", batch=1, n_heads=4, seq_len_q=65536, seq_len=128),
         ],
         ("tilewise", "cudnn"),
+    ),
+    "dynamic": Suite(
+        "Dynamic Mask Attention that keeps a 16th of the keys, selection included, beside dense causal attention",
+        measure_speed,
+        [replace(_GPU, batch=1, seq_len=32768, n_heads=32, n_heads_kv=8)],
+        lambda case: _ALONE if case.term else ("tilewise", "cudnn"),
+        lambda case: replace(case, term="dynamic"),
+    ),
+    "bias": Suite(
+        "a trained bias for each head, query and key, beside PyTorch's memory-efficient kernel",
+        measure_speed,
+        [replace(_GPU, mask="full", batch=4, seq_len=4096, term="trained_bias")],
+    ),
+    "terms": Suite(
+        "each score term beside none, and softcap, ALiBi and a gate beside FlexAttention",
+        measure_speed,
+        [
+            *(replace(_GPU, term=term) for term in ("key_bias", "trained_key_bias", "trained_sinks", "dropout")),
+            *(
+                replace(_GPU, mask=mask, term=term)
+                for mask in DENSE_FAMILIES
+                for term in ("softcap", "alibi", "gate", "trained_gate")
+            ),
+        ],
+        lambda case: default_providers(case) if case.term else _ALONE,
+        lambda case: replace(case, term=None, exact=False),
+    ),
+    "thresholds": Suite(
+        "thresholds that skip three quarters of the tiles, or none, beside the same calls without them",
+        measure_speed,
+        [replace(_GPU, mask=mask, term=term) for mask in DENSE_FAMILIES for term in THRESHOLD_NAMES],
+        _ALONE,
+        lambda case: replace(case, exact=True),
     ),
     "cpu": Suite(
         "causal attention and eight packed documents on the CPU, beside PyTorch",

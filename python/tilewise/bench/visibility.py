@@ -22,14 +22,14 @@ class Work(NamedTuple):
     tiles: int  # of BLOCK x BLOCK, that hold a visible element
 
 
-def strips(inputs: Inputs, head: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def strips(inputs: Inputs, head: int, entry: int = 0) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Some queries' positions, those of the keys in their reach, and the bools [queries, keys]. Both start on a tile.
 
     For a family with a reach, the whole takes time in proportion to the length.
     """
     query_count, key_count, reach = inputs.q.shape[1], inputs.k.shape[1], inputs.family.reach
     position = torch.arange(max(query_count, key_count), device=inputs.q.device)
-    b, h = position.new_tensor([[[0]], [[head]]])
+    b, h = position.new_tensor([[[entry]], [[head]]])
     width = key_count if reach is None else min(key_count, reach + _ROWS_PER_STRIP)
     rows = max(1, min(_ROWS_PER_STRIP, _ELEMENTS_PER_STRIP // width) // BLOCK) * BLOCK
     for first in range(0, query_count, rows):
