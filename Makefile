@@ -34,8 +34,10 @@ build-cpp: configure
 test-cpp: build-cpp
 	$(BIN)/ctest --test-dir build/cpp --parallel $(JOBS) --output-on-failure --no-tests=error
 
+# By default malloc hands each large tensor back to the system, and the next one pays for its page faults.
+MALLOC := glibc.malloc.mmap_threshold=0x10000000:glibc.malloc.trim_threshold=0x40000000:glibc.malloc.hugetlb=1
 test-python: $(PACKAGE)
-	$(BIN)/python -m pytest -n $(JOBS)
+	GLIBC_TUNABLES=$(MALLOC) $(BIN)/python -m pytest -n $(JOBS)
 
 lint: lint-python lint-cpp
 

@@ -61,15 +61,25 @@ def test_gpt2(distilgpt2, capsys):
     assert "gradients agree" in output
 
 
-def test_gpt2_notices_a_leak(distilgpt2, leaky_documents, capsys):
-    assert run("gpt2_packed.py") == 1
+@pytest.fixture
+def gpt2_on_two_texts(distilgpt2):
+    """The example's `main`, with just enough texts to go wrong."""
+    example = runpy.run_path(str(EXAMPLES / "gpt2_packed.py"))
+    texts = example["TEXTS"]
+    for name in sorted(texts, key=lambda name: len(texts[name]))[2:]:
+        del texts[name]
+    return example["main"]
+
+
+def test_gpt2_notices_a_leak(gpt2_on_two_texts, leaky_documents, capsys):
+    assert gpt2_on_two_texts() == 1
     assert "losses DIFFER" in capsys.readouterr().out
 
 
-def test_gpt2_notices_a_wrong_gradient(distilgpt2, monkeypatch, capsys):
+def test_gpt2_notices_a_wrong_gradient(gpt2_on_two_texts, monkeypatch, capsys):
     attention = tw.attention
     monkeypatch.setattr(tw, "attention", lambda q, k, v, **options: attention(q, k.detach(), v, **options))
-    assert run("gpt2_packed.py") == 1
+    assert gpt2_on_two_texts() == 1
     output = capsys.readouterr().out
     assert "losses agree" in output
     assert "gradients DIFFER" in output
