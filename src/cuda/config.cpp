@@ -19,6 +19,24 @@ int band_width_of(const Problem& problem) {
   return static_cast<int>(min<i64>(reach(band->left) + reach(band->right) + 1, keys));
 }
 
+BiasPath best_path(const Tensor& bias) {
+  const auto comes_in_runs_of = [&](int count) {
+    const auto fits = [&](int axis) {
+      return bias.shape[axis] == 1 || (bias.strides[axis] >= 0 && bias.strides[axis] % count == 0);
+    };
+    return bias.strides[3] == 1 && fits(0) && fits(1) && fits(2) &&
+           reinterpret_cast<std::uintptr_t>(bias.data) % (count * size_of(bias.dtype)) == 0;
+  };
+  if (bias.shape[3] % 2 != 0 || !comes_in_runs_of(2)) return BiasPath::elements;
+  return bias.dtype != DType::float32 && comes_in_runs_of(kVectorColumns) ? BiasPath::tiles : BiasPath::pairs;
+}
+
+BiasPath path_in(const Sweep& sweep) {
+  const bool has_room = sweep.is_hopper() && (sweep.is_backward() ? sweep.head_dim == 128 : sweep.head_dim <= 128);
+  if (sweep.terms.bias_path == BiasPath::tiles && has_room) return BiasPath::tiles;
+  return sweep.is_backward() ? BiasPath::elements : min(sweep.terms.bias_path, BiasPath::pairs);
+}
+
 // Each pair of head dims is another kernel to compile, so there are few.
 Sweep with_head_dims(const Workload& workload) {
   constexpr std::array kHeadDims{64, 96, 128, 192, kMaxHeadDim};
@@ -36,11 +54,12 @@ Sweep with_head_dims(const Workload& workload) {
 TileShape hopper_forward_tile(const Workload& workload, const Sweep& sweep) {
   const Terms& terms = workload.terms;
   // Unless it is fetched in 16-bit pairs, a bias takes as many registers as the scores.
-  if (terms.kinds.bias == scores::Bias::per_element && (terms.wide_bias || !terms.bias_in_pairs)) return {128, 64};
-  // A bias for each token and a threshold take next to none, but at the other head dims, shared memory is short.
+  if (terms.kinds.bias == scores::Bias::per_element && (terms.wide_bias || terms.bias_path == BiasPath::elements))
+    return {128, 64};
+  // A bias for each token, ALiBi and a threshold take next to none, but at the other head dims, shared memory is short.
   const scores::Kinds& kinds = terms.kinds;
-  const bool are_light = kinds.bias != scores::Bias::per_element && kinds.gate == scores::Gate::none &&
-                         !kinds.softcap && !kinds.alibi && !kinds.dropout;
+  const bool are_light =
+      kinds.bias != scores::Bias::per_element && kinds.gate == scores::Gate::none && !kinds.softcap && !kinds.dropout;
   if (has_tile_terms(kinds) && !(are_light && sweep.head_dim == 128)) return {128, sweep.value_dim <= 128 ? 128 : 64};
   // Packed sequences may all be short, and their total must not decide which kernel is compiled.
   const int band_width = workload.packed ? 0 : workload.band_width;
@@ -143,11 +162,8 @@ Terms Terms::of(const Problem& problem, const Gradients* gradients) {
   if (!bias || !(reads_elements || sums_elements)) return terms;
 
   const Shape& shape = problem.shape();
-  const auto is_even = [&](int axis) { return bias->shape[axis] == 1 || bias->strides[axis] % 2 == 0; };
   terms.wide_bias = reads_elements && bias->dtype == DType::float32;
-  terms.bias_in_pairs = reads_elements && !problem.layout().packing && bias->strides[3] == 1 && shape.keys % 2 == 0 &&
-                        is_even(0) && is_even(1) && is_even(2) &&
-                        reinterpret_cast<std::uintptr_t>(bias->data) % (2 * size_of(bias->dtype)) == 0;
+  if (reads_elements && !problem.layout().packing) terms.bias_path = best_path(*bias);
   terms.bias_spans_batch = bias->shape[0] < shape.batch;
   terms.bias_spans_kv_heads = bias->shape[1] < shape.kv_heads;
   terms.stores_bias_gradient =
@@ -200,6 +216,7 @@ std::vector<Sweep> sweeps_for(const Workload& workload) {
   Sweep sweep = with_head_dims(workload);
   sweep.sums_dk = sweep.sums_dv = workload.pass == Pass::backward;
   sweep.ordered = sweep.sums_dk && workload.deterministic;
+  sweep.terms.bias_path = path_in(sweep);
   if (sweep.is_hopper()) return hopper_sweeps(workload, sweep);
 
   const Choice choice = *std::ranges::lower_bound(choices_for(workload), sweep.head_dim, {}, &Choice::head_dim);

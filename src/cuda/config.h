@@ -17,8 +17,8 @@ struct Terms {
   static Terms of(const Problem& problem, const Gradients* gradients);
 
   scores::Kinds kinds;
-  bool wide_bias = false;                                      // float32
-  bool bias_in_pairs = false;                                  // each even key and the next are aligned for one load
+  bool wide_bias = false;                   // float32
+  BiasPath bias_path = BiasPath::elements;  // the best that its layout allows; in a Sweep, the one taken
   bool bias_spans_batch = false, bias_spans_kv_heads = false;  // whether several of those share one entry
   bool stores_bias_gradient = false;  // each 16-bit element has a single term, and needs no fp32 sum
 };

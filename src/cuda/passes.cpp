@@ -75,6 +75,8 @@ TensorMaps Launches::tensor_maps(const Sweep& sweep) const {
   };
   const auto [queries, keys] = sweep.tile;
   return {map(q_, queries, sweep.head_dim), map(k_, keys, sweep.head_dim), map(v_, keys, sweep.value_dim),
+          sweep.terms.bias_path == BiasPath::tiles ? map(bias_rows(*call_.problem.terms().bias), kWarpgroupRows, keys)
+                                                   : TensorMap{},
           sweep.is_backward() ? map(d_out_, queries, sweep.value_dim) : TensorMap{}};
 }
 

@@ -68,6 +68,15 @@ float* take_whole_lines(Arena& workspace, i64 floats) {
   return static_cast<float*>(std::align(kLineBytes, bytes, start, room));
 }
 
+Rows bias_rows(Tensor bias) {
+  for (const int axis : {0, 1}) {
+    if (bias.strides[axis] == 0) bias.shape[axis] = 1;
+  }
+  std::swap(bias.shape[1], bias.shape[2]);
+  std::swap(bias.strides[1], bias.strides[2]);
+  return rows_of(bias);
+}
+
 // The axes are (column, token, head, batch, wrap). TMA checks each coordinate against its own axis alone, and that lets
 // it stop at the end of a packed sequence, where it would otherwise read the next one's NaNs. The token axis is then
 // kPackedSpan long, and a sequence is addressed as its last tokens. The batch axis steps by tokens too, and moves that

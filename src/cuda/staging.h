@@ -35,7 +35,10 @@ class Staging {
 // For sums: a warp's atomic additions then touch as few lines of the cache as they can.
 float* take_whole_lines(Arena& workspace, i64 floats);
 
-// For rows that Staging returned: TMA boxes of one panel of a tile, swizzled as Tile expects.
+// A bias that can take BiasPath::tiles, with queries as tokens and keys as columns.
+Rows bias_rows(Tensor bias);
+
+// For those, and for rows that Staging returned: TMA boxes of one panel of a tile, swizzled as Tile expects.
 TensorMap tensor_map(const Rows& rows, int tile_tokens, int tile_columns, bool packed);
 
 }  // namespace tilewise::cuda

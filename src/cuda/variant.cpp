@@ -33,9 +33,9 @@ std::string terms_constant(scores::Kinds kinds) {
 }
 
 std::string source_of(std::string_view file, const std::string& members) {
-  return concat("#include \"cuda/device/ptx/numbers.cuh\"\n#include \"mask/program.h\"\n#include \"scores/terms.h\"\n",
-                "namespace tilewise::cuda {\nstruct Variant {\n", members, "};\n}\n", "#include \"cuda/device/", file,
-                "\"\n");
+  return concat(
+      "#include \"cuda/device/ptx/numbers.cuh\"\n#include \"mask/program.h\"\n#include \"cuda/device/term_params.h\"\n",
+      "namespace tilewise::cuda {\nstruct Variant {\n", members, "};\n}\n", "#include \"cuda/device/", file, "\"\n");
 }
 
 }  // namespace
@@ -45,28 +45,28 @@ std::string attention_source(const Variant& variant, const mask::Plan& plan) {
   const Terms& terms = sweep.terms;
   return source_of(concat(sweep.is_hopper() ? "sm90/" : "sm80/", sweep.is_backward() ? "backward.cuh" : "forward.cuh"),
                    concat("using Element = ", variant.dtype == DType::bfloat16 ? "BFloat16" : "Float16", ";\n",
-                          program_type(plan.program),                                                           //
-                          terms_constant(terms.kinds),                                                          //
-                          constant("kWideBias", terms.wide_bias),                                               //
-                          constant("kBiasInPairs", terms.bias_in_pairs && !sweep.is_backward()),                //
-                          constant("kStoresBiasGradient", terms.stores_bias_gradient),                          //
-                          constant("kHopper", sweep.is_hopper()),                                               //
-                          constant("kBackward", sweep.is_backward()),                                           //
-                          constant("kSumsDk", sweep.sums_dk),                                                   //
-                          constant("kSumsDv", sweep.sums_dv),                                                   //
-                          constant("kOrdered", sweep.ordered),                                                  //
-                          constant("kPacked", plan.tiles.sequences.packed),                                     //
-                          constant("kStoredPlan", plan.tiles.stored),                                           //
-                          constant("kHeadDim", sweep.head_dim),                                                 //
-                          constant("kValueDim", sweep.value_dim),                                               //
-                          constant("kTileQueries", sweep.tile.queries),                                         //
-                          constant("kTileKeys", sweep.tile.keys),                                               //
-                          constant("kWarps", sweep.warps),                                                      //
-                          constant("kStages", sweep.stages),                                                    //
-                          constant("kResidentBlocks", sweep.resident_blocks),                                   //
-                          constant("kSharedBytes", sweep.shared_bytes()),                                       //
-                          constant("kPartBytes", sweep.part_bytes()),                                           //
-                          constant("kNegativeScale", variant.negative_scale && !terms.kinds.changes_scores()),  //
+                          program_type(plan.program),                                                                 //
+                          terms_constant(terms.kinds),                                                                //
+                          constant("kWideBias", terms.wide_bias),                                                     //
+                          concat("static constexpr BiasPath kBiasPath{", static_cast<int>(terms.bias_path), "};\n"),  //
+                          constant("kStoresBiasGradient", terms.stores_bias_gradient),                                //
+                          constant("kHopper", sweep.is_hopper()),                                                     //
+                          constant("kBackward", sweep.is_backward()),                                                 //
+                          constant("kSumsDk", sweep.sums_dk),                                                         //
+                          constant("kSumsDv", sweep.sums_dv),                                                         //
+                          constant("kOrdered", sweep.ordered),                                                        //
+                          constant("kPacked", plan.tiles.sequences.packed),                                           //
+                          constant("kStoredPlan", plan.tiles.stored),                                                 //
+                          constant("kHeadDim", sweep.head_dim),                                                       //
+                          constant("kValueDim", sweep.value_dim),                                                     //
+                          constant("kTileQueries", sweep.tile.queries),                                               //
+                          constant("kTileKeys", sweep.tile.keys),                                                     //
+                          constant("kWarps", sweep.warps),                                                            //
+                          constant("kStages", sweep.stages),                                                          //
+                          constant("kResidentBlocks", sweep.resident_blocks),                                         //
+                          constant("kSharedBytes", sweep.shared_bytes()),                                             //
+                          constant("kPartBytes", sweep.part_bytes()),                                                 //
+                          constant("kNegativeScale", variant.negative_scale && !terms.kinds.changes_scores()),        //
                           constant("kWatchdog", is_switched_on("TILEWISE_WATCHDOG"))));
 }
 

@@ -31,6 +31,7 @@ struct alignas(128) TensorMap {
 // The inputs as Hopper's main loops load them.
 struct TensorMaps {
   TensorMap q, k, v;
+  TensorMap bias;   // for BiasPath::tiles
   TensorMap d_out;  // backward only
 };
 

@@ -9,6 +9,13 @@ namespace tilewise::cuda {
 // Whether a main loop needs TileTerms. Sinks come in only after it.
 constexpr bool has_tile_terms(scores::Kinds kinds) { return kinds.changes_scores() || kinds.dropout || kinds.skips; }
 
+// How a bias with a value for each element reaches the registers.
+enum class BiasPath : u8 {
+  elements,  // each by a load of its own
+  pairs,     // forward, where each even key and the next are aligned for one load
+  tiles,     // by TMA, where shared memory has room
+};
+
 // The words in TileTerms that have a value for each query or key.
 struct TokenTermsLayout {
   struct Array {

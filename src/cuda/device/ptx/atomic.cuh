@@ -31,8 +31,6 @@ TILEWISE_INLINE void add_atomically_if(bool wanted, float* sum, float term) {
                : "l"(sum), "f"(term), "r"(u32{wanted}));
 }
 
-TILEWISE_INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 // From Hopper on. Each float is atomic by itself.
 TILEWISE_INLINE void add_atomically(float4* sums, float4 terms) {
   asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"

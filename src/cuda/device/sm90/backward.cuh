@@ -83,11 +83,10 @@ TILEWISE_INLINE DqTurn begin_dq_turn(Shared& shared, const BackwardParams& param
   return DqTurn::begin(params, query_tile(params, visit), warp, visit.previous_strip, u32(visit.key) / kKeys);
 }
 
-// dV under the sharing of dS; then dQ, and dK under its way out.
+// While dV runs, dS is shared; then dQ, and dK under its way out.
 template <class Shared>
-TILEWISE_INLINE void add_all_gradients(Shared& shared, VisitIndex at, int warp, PackedFragment<kQueries> weights,
+TILEWISE_INLINE void add_all_gradients(Shared& shared, VisitIndex at, int warp, PackedFragment<kQueries>& weights,
                                        PackedFragment<kQueries> d_scores, const QuerySums& query_sums, Sums& sums) {
-  start_adding_product<Element>(sums.dv, weights, shared.d_out[at.turn].columns());
   const auto& all_d_scores = share_d_scores(shared, at, warp, d_scores);
 
   Fragment<kPanelColumns> dq;
@@ -160,13 +159,13 @@ TILEWISE_INLINE void visit_tile(Shared& shared, const BackwardParams& params, Vi
   const TileTerms& terms = shared.visits.wait_for_terms(at.turn);
   const int first_row = warp * kWarpRows;
 
-  // ---- S and dP. A bias arrives under S, in the registers of dP, which then waits for it to be used
+  // ---- S and dP. A bias that is fetched arrives under S, in the registers of dP, which then waits for it to be used
   Scores weights, d_scores;
   const auto start_dp = [&](auto& tiles) {
     start_product<Element>(d_scores, tiles.v.rows(first_key), tiles.d_out[at.turn].rows());
   };
   ElementBias bias;
-  if constexpr (kHasElementBias && !kHoldsSquare) bias.fetch(params.terms.bias, terms, first_row);
+  if constexpr (kFetchesBias && !kHoldsSquare) bias.fetch(params.terms.bias, terms, first_row);
   if constexpr (kDOutHasOwnTurns) shared.d_out_turns.wait(at.tile_turn);
   if constexpr (kHoldsSquare) {
     // dP goes first, which gives Q longer to arrive.
@@ -176,7 +175,8 @@ TILEWISE_INLINE void visit_tile(Shared& shared, const BackwardParams& params, Vi
     shared.query_turns.wait(at.turn);
   }
   start_product<Element>(weights, shared.k.rows(first_key), shared.q[at.turn].rows());
-  if constexpr (kSumsBoth && !kHasElementBias) start_dp(shared);
+  if constexpr (kSumsBoth && !kFetchesBias) start_dp(shared);
+  shared.read_bias(at.tile_turn, bias, warp);
   const bool has_pivots = uniform(rows.terms.has_pivots);
   if constexpr (kHoldsSquare) {
     finish_products<1>(d_scores);
@@ -184,10 +184,10 @@ TILEWISE_INLINE void visit_tile(Shared& shared, const BackwardParams& params, Vi
   }
 
   // ---- P, under dP if that still runs
-  finish_products<kSumsBoth && !kHasElementBias ? 1 : 0>(weights);
-  if constexpr (kHasElementBias && kHoldsSquare) bias.fetch(params.terms.bias, terms, first_row);
+  finish_products<kSumsBoth && !kFetchesBias ? 1 : 0>(weights);
+  if constexpr (kFetchesBias && kHoldsSquare) bias.fetch(params.terms.bias, terms, first_row);
   CapSlopes cap_slopes = products_to_scores(weights, params.terms, terms, bias, first_row);
-  if constexpr (kSumsBoth && kHasElementBias) {
+  if constexpr (kSumsBoth && kFetchesBias) {
     pin(weights);
     start_dp(shared);
   }
@@ -205,7 +205,8 @@ TILEWISE_INLINE void visit_tile(Shared& shared, const BackwardParams& params, Vi
   // ---- dS
   QuerySums query_sums{};
   if constexpr (kSumsDk) through_softmax(d_scores, through_dropout(d_scores, weights, params.terms), rows.terms);
-  const PackedFragment<kQueries> kept = pack<Element>(without_dropped(weights));
+  PackedFragment<kQueries> kept = pack<Element>(without_dropped(weights));
+  if constexpr (kSumsBoth) start_adding_product<Element>(sums.dv, kept, shared.d_out[at.turn].columns());
   if constexpr (kSumsDk) through_terms(d_scores, cap_slopes, query_sums, params.sums, terms, first_row);
 
   if constexpr (kSumsBoth) {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/device/common/query_tiles.cuh"
+#include "cuda/device/sm90/bias_slots.cuh"
 #include "cuda/device/sm90/dq_writer.cuh"
-#include "cuda/device/sm90/tile.cuh"
 #include "cuda/device/sm90/visit_stream.cuh"
 #include "cuda/device/steps/skipping.cuh"
 
@@ -23,7 +23,7 @@ struct IfNeeded {};
 template <class T>
 struct IfNeeded<true, T> : T {};
 
-struct Tiles {
+struct Tiles : BiasSlots<> {
   Tile<kKeys, kDim> k;
   IfNeeded<kSumsDk, Tile<kKeys, kValueDim>> v;
   Ring<Tile<kQueries, kDim>, kStages> q;
@@ -49,6 +49,7 @@ TILEWISE_INLINE void init_barriers(Shared& shared) {
   shared.query_turns.init(kComputingThreads);
   shared.d_out_turns.init(kComputingWarps);
   if constexpr (kDqByTma) shared.dq.turns.init(1, kComputingThreads);
+  shared.init_bias();
   shared.visits.init();
   fence_for_async_reads();
 }
@@ -89,6 +90,7 @@ class Loader {
     const u32 tile = query_tile(params_, visit);
     load_queries(turn, source(visit.slice, kQueryTiling, visit.query, visit.slice.head), tile);
     if constexpr (kDqByTma) dq_.advance(shared_.dq, params_, tile, visit);
+    shared_.load_bias(tiles_++, maps_.bias, params_.terms.bias, visit.slice, visit.query, visit.key);
 
     if (!flags.first()) return;
     Barrier& landed = shared_.key_turns.expect(strips_++, sizeof(shared_.k) + (kSumsDk ? sizeof(shared_.v) : 0));
@@ -98,7 +100,7 @@ class Loader {
 
  private:
   TILEWISE_INLINE void load_queries(u32 turn, tma::Position at, u32 tile) {
-    if constexpr (kDOutHasOwnTurns) load_turn(shared_.d_out, shared_.d_out_turns, tiles_++, maps_.d_out, at);
+    if constexpr (kDOutHasOwnTurns) load_turn(shared_.d_out, shared_.d_out_turns, tiles_, maps_.d_out, at);
     constexpr u32 kBytes = sizeof(shared_.q) + sizeof(shared_.rows) + (kDOutHasOwnTurns ? 0 : sizeof(shared_.d_out));
     Barrier& landed = shared_.query_turns.expect(turn, kBytes / kStages);
     shared_.q[turn].load(maps_.q, at, landed);

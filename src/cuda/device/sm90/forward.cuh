@@ -6,14 +6,14 @@
 #pragma once
 
 #include "cuda/device/common/forward_results.cuh"
-#include "cuda/device/sm90/tile.cuh"
+#include "cuda/device/sm90/bias_slots.cuh"
 #include "cuda/device/sm90/visit_stream.cuh"
 #include "cuda/device/steps/scores.cuh"
 #include "cuda/device/steps/skipping.cuh"
 
 namespace tilewise::cuda {
 
-struct Tiles {
+struct Tiles : BiasSlots<> {
   Ring<Tile<kQueries, kDim>, 1> q;                   // one turn for each strip
   Ring<Tile<kKeys, kDim>, Variant::kStages> k;       // one turn for each visit
   Ring<Tile<kKeys, kValueDim>, Variant::kStages> v;  // the same, but it is that of the visit before
@@ -29,26 +29,28 @@ static_assert(sizeof(Shared) <= Variant::kSharedBytes);
 
 class Loader {
  public:
-  TILEWISE_INLINE Loader(Shared& shared, const TensorMaps& maps, int group)
-      : shared_(shared), maps_(maps), group_(group) {}
+  TILEWISE_INLINE Loader(Shared& shared, const ForwardParams& params, const TensorMaps& maps)
+      : shared_(shared), params_(params), maps_(maps) {}
 
   // In the order in which the slots come free. Q's is last, so Q goes ahead as far as L2.
   TILEWISE_INLINE void operator()(u32 turn, Visit visit, VisitFlags flags) {
     const int head = visit.slice.head;
-    const tma::Position queries = source(visit.slice, kQueryTiling, flags.empty() ? kNowhere : visit.query, head);
+    const int query = flags.empty() ? kNowhere : visit.query;
+    const tma::Position queries = source(visit.slice, kQueryTiling, query, head);
     const tma::Position keys =
-        source(visit.slice, kKeyTiling, visit.key, flags.first() ? head / group_ : previous_keys_.head);
+        source(visit.slice, kKeyTiling, visit.key, flags.first() ? head / params_.work.group : previous_keys_.head);
     if (flags.first()) Tile<kQueries, kDim>::prefetch(maps_.q, queries);
     load_turn(shared_.k, shared_.k_turns, turn, maps_.k, keys);
     load_turn(shared_.v, shared_.v_turns, turn, maps_.v, previous_keys_);
     if (flags.first()) load_turn(shared_.q, shared_.q_turns, strips_++, maps_.q, queries);
+    shared_.load_bias(turn, maps_.bias, params_.terms.bias, visit.slice, query, visit.key);
     previous_keys_ = keys;
   }
 
  private:
   Shared& shared_;
+  const ForwardParams& params_;
   const TensorMaps& maps_;
-  int group_;
   tma::Position previous_keys_ = source({}, kKeyTiling, kNowhere, 0);
   u32 strips_ = 0;
 };
@@ -80,7 +82,7 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
 
     const TileTerms& terms = shared.visits.wait_for_terms(turn);
     ElementBias bias;
-    if constexpr (kHasElementBias && kFetchesBiasEarly) bias.fetch(params.terms.bias, terms, warp * kWarpRows);
+    if constexpr (kFetchesBias && kFetchesBiasEarly) bias.fetch(params.terms.bias, terms, warp * kWarpRows);
 
     // ---- Both products, in this warpgroup's turn
     Scores scores;
@@ -94,6 +96,7 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
       start_adding_product<Element>(out, weights, shared.v[turn].columns());
     }
     next_turn.arrive();
+    shared.read_bias(turn, bias, warp);
     NegligibleGrowth negligible;
     if (kTerms.skips && !flags.first()) negligible = {softmax, terms, warp * kWarpRows};
 
@@ -101,7 +104,7 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
     finish_products<1>(scores);
     shared.k_turns.release_for_warp(turn);
     if (flags.last()) shared.q_turns.release_for_warp(strip);
-    if constexpr (kHasElementBias && !kFetchesBiasEarly) bias.fetch(params.terms.bias, terms, warp * kWarpRows);
+    if constexpr (kFetchesBias && !kFetchesBiasEarly) bias.fetch(params.terms.bias, terms, warp * kWarpRows);
     products_to_scores(scores, params.terms, terms, bias, warp * kWarpRows);
     if (flags.partial()) shared.visits.wait_for_bitmap(turn).hide(scores, warp * kWarpRows, -infinity());
     const Softmax earlier = softmax;
@@ -125,7 +128,12 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
     if (!flags.stop()) shared.k_turns.wait(turn + 1);
     finish_products<0>(out, weights);
     shared.v_turns.release_for_warp(turn);
-    weights = skips ? PackedFragment<kKeys>{} : pack<Element>(scores);
+    if (skips) {
+      weights = {};
+      pin(weights);  // or they are cleared in any case
+    } else {
+      weights = pack<Element>(scores);
+    }
 
     // ---- `out` now has all of the visits before this one
     if (flags.first()) {
@@ -155,6 +163,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attention_forward(cons
     shared.q_turns.init(kComputingWarps);
     shared.k_turns.init(kComputingWarps);
     shared.v_turns.init(kComputingWarps);
+    shared.init_bias();
     shared.visits.init();
     fence_for_async_reads();
   }
@@ -162,7 +171,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attention_forward(cons
 
   if (warp_index() < kWarpgroup / kWarp) {
     wgmma::shrink_registers<kGroups == 2 ? 56 : 32>();
-    shared.visits.produce(program, params, Loader(shared, maps, params.work.group));
+    shared.visits.produce(program, params, Loader(shared, params, maps));
   } else {
     wgmma::grow_registers<kGroups == 2 ? 224 : 160>();
     compute(shared, params);

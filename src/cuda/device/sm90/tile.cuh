@@ -34,9 +34,10 @@ class alignas(1024) Tile {
   static constexpr int kPanels = ceil_div(Width, kPanelWidth);
   static constexpr u32 kPanelBytes = Height * kPanelWidth * 2;
 
-  TILEWISE_INLINE void load(const TensorMap& map, tma::Position at, Barrier& landed) {
+  TILEWISE_INLINE void load(const TensorMap& map, tma::Position at, Barrier& landed, int first_column = 0) {
     TILEWISE_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) tma::load_box(vectors_[panel], map, at, panel * kPanelWidth, landed);
+    for (int panel = 0; panel < kPanels; ++panel)
+      tma::load_box(vectors_[panel], map, at, first_column + panel * kPanelWidth, landed);
   }
 
   TILEWISE_INLINE static void prefetch(const TensorMap& map, tma::Position at) {
@@ -59,6 +60,22 @@ class alignas(1024) Tile {
     }
   }
 
+  // Reads a warp's 16 rows or, if Transposed, its 16 columns as rows.
+  template <bool Transposed>
+  TILEWISE_INLINE auto fragment(int first) const {
+    static_assert(kPanelWidth == kPanelColumns);
+    const int lane = lane_index();
+    PackedFragment<Transposed ? Height : Width> packed;
+    TILEWISE_UNROLL
+    for (int i = 0; i < packed.kSize / 4; ++i) {
+      const u32 row = Transposed ? 16 * i + lane / 16 * 8 + lane % 8 : first + lane % 16;
+      const u32 vector = Transposed ? first / kVectorColumns + lane / 8 % 2 : 2 * i + lane / 16;
+      load_matrices<Transposed>(packed.value + 4 * i,
+                                shared_address(&vectors_[vector / 8][row][vector % 8 ^ lane % 8]));
+    }
+    return packed;
+  }
+
   // For a product that pairs up rows, as Q K^T does.
   TILEWISE_INLINE Operand<Width, false, Tile> rows(int first = 0) const { return {shared_address(vectors_[0][first])}; }
 
@@ -74,8 +91,8 @@ class alignas(1024) Tile {
 // Waits for a turn's slot, and starts loading it.
 template <int Height, int Width, int Stages>
 TILEWISE_INLINE void load_turn(Ring<Tile<Height, Width>, Stages>& tiles, Turns<Stages>& turns, u32 turn,
-                               const TensorMap& map, tma::Position at) {
-  tiles[turn].load(map, at, turns.expect(turn, sizeof(Tile<Height, Width>)));
+                               const TensorMap& map, tma::Position at, int first_column = 0) {
+  tiles[turn].load(map, at, turns.expect(turn, sizeof(Tile<Height, Width>)), first_column);
 }
 
 template <class... Fragments>

@@ -10,8 +10,8 @@
 
 #include "cuda/device/sm90/ring.cuh"
 #include "cuda/device/sm90/scheduler.cuh"
-#include "cuda/device/steps/element_bias.cuh"
 #include "cuda/device/steps/masking.cuh"
+#include "cuda/device/steps/tile_terms.cuh"
 
 namespace tilewise::cuda {
 
@@ -120,8 +120,7 @@ class VisitStream {
         const Visit at = visit(turn, params.tiles);
         const int query = flags.empty() ? kNowhere : at.query;
         const int thread = painter * kWarp + lane_index();
-        if constexpr (kHasElementBias)
-          ElementBias::prefetch<kPainters * kWarp>(params.terms.bias, at.slice, query, at.key, thread);
+
         if constexpr (kHasTileTerms)
           terms_[turn].template fill<kPainters * kWarp>(params, at.slice, query, at.key, thread);
         if (flags.partial()) bitmaps_[turn].template draw<kPainters>(program, at.slice, query, at.key, painter);

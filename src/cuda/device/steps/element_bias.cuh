@@ -1,24 +1,29 @@
-// A bias with a value for each element. It goes from global memory straight to the registers of the lanes that need it,
-// since no architecture has shared memory left for it.
+// A bias with a value for each element, on its way to the lanes that need it; see BiasPath.
 #pragma once
 
-#include "cuda/device/ptx/atomic.cuh"
 #include "cuda/device/steps/tile_terms.cuh"
 
 namespace tilewise::cuda {
 
 constexpr bool kHasElementBias = kTerms.bias == scores::Bias::per_element;
+constexpr bool kBiasByTma = Variant::kBiasPath == BiasPath::tiles;
+constexpr bool kFetchesBias = kHasElementBias && !kBiasByTma;
 
 // A warp's 16 rows of it, as they were stored.
 class ElementBias {
   static constexpr int kBytes = Variant::kWideBias ? 4 : 2;
-  static constexpr bool kPairs = Variant::kBiasInPairs;  // a lane's two neighbouring columns come in one load
+  static constexpr bool kPairs = Variant::kBiasPath != BiasPath::elements;
   static constexpr int kPerRegister = kPairs && kBytes == 2 ? 2 : 1;
 
  public:
   static constexpr int kRegisters = kHasElementBias ? Scores::kSize / kPerRegister : 0;
 
-  // Elements beyond the sequence repeat the last ones, which costs less than leaving them out.
+  TILEWISE_INLINE void take(const PackedFragment<kScoreColumns>& rows) {
+    TILEWISE_UNROLL
+    for (int i = 0; i < kRegisters; ++i) bits_[i] = rows.value[i];
+  }
+
+  // From global memory. Elements beyond the sequence repeat the last ones, which costs less than leaving them out.
   TILEWISE_INLINE void fetch(const scores::Floats& bias, const TileTerms& tile, int first_row) {
     const i64 row_stride = bias.stride[Variant::kBackward ? 3 : 2];
     const int column_bytes = kPairs ? kBytes : static_cast<int>(bias.stride[Variant::kBackward ? 2 : 3]) * kBytes;
@@ -48,21 +53,6 @@ class ElementBias {
     const u32 bits = bits_[Scores::index(place.half, place.column) / kPerRegister];
     if constexpr (kBytes == 4) return __uint_as_float(bits);
     return kPairs && place.column % 2 == 1 ? Element::unpack(bits).y : Element::unpack(bits).x;
-  }
-
-  // `Threads` threads bring a tile as far as L2, if its keys are consecutive.
-  template <int Threads>
-  TILEWISE_INLINE static void prefetch(const scores::Floats& bias, mask::Slice slice, int query, int key, int thread) {
-    constexpr int kKeysPerLine = 128 / kBytes;
-    constexpr int kLinesPerQuery = ceil_div(kKeys, kKeysPerLine);
-    if (bias.stride[3] != 1) return;
-    TILEWISE_ROLLED
-    for (int line = thread; line < kQueries * kLinesPerQuery; line += Threads) {
-      const int own_query = query + line / kLinesPerQuery;
-      const int own_key = key + line % kLinesPerQuery * kKeysPerLine;
-      if (own_query >= slice.queries || own_key >= slice.keys) continue;
-      prefetch_line(static_cast<const char*>(bias.data) + bias.offset(slice, own_query, own_key) * kBytes);
-    }
   }
 
  private:

@@ -228,7 +228,7 @@ TILEWISE_PROBE(atomics) {
   atomicAdd(common + 10, x[3]);
   atomicMax(reinterpret_cast<int*>(common + 11), static_cast<int>(x[3]));
   add_atomically(reinterpret_cast<float*>(common + 12), static_cast<float>(x[3] % 1000));
-  prefetch_line(x);
+
   add_atomically_if(x[4] % 2 == 0, reinterpret_cast<float*>(common + 13), static_cast<float>(__ldg(x + 3) % 1000));
 }
 

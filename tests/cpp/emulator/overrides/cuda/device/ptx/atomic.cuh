@@ -25,8 +25,6 @@ inline void add_atomically_if(bool wanted, float* sum, float term) {
   if (wanted) add_atomically(sum, term);
 }
 
-inline void prefetch_line(const void* /*address*/) {}
-
 // Only Hopper has it, so a kernel that calls it does not link.
 void add_atomically(float4* sums, float4 terms);
 
