@@ -56,10 +56,10 @@ TileShape hopper_forward_tile(const Workload& workload, const Sweep& sweep) {
   // Unless it is fetched in 16-bit pairs, a bias takes as many registers as the scores.
   if (terms.kinds.bias == scores::Bias::per_element && (terms.wide_bias || terms.bias_path == BiasPath::elements))
     return {128, 64};
-  // A bias for each token, ALiBi and a threshold take next to none, but at the other head dims, shared memory is short.
+  // A bias for each token, a cap, ALiBi and a threshold take next to none, but at the other head dims, shared memory is
+  // short.
   const scores::Kinds& kinds = terms.kinds;
-  const bool are_light =
-      kinds.bias != scores::Bias::per_element && kinds.gate == scores::Gate::none && !kinds.softcap && !kinds.dropout;
+  const bool are_light = kinds.bias != scores::Bias::per_element && kinds.gate == scores::Gate::none && !kinds.dropout;
   if (has_tile_terms(kinds) && !(are_light && sweep.head_dim == 128)) return {128, sweep.value_dim <= 128 ? 128 : 64};
   // Packed sequences may all be short, and their total must not decide which kernel is compiled.
   const int band_width = workload.packed ? 0 : workload.band_width;

@@ -13,8 +13,9 @@ TILEWISE_INLINE bool is_elected() {
   return elected;
 }
 
-// Makes this thread's ordinary stores to shared memory visible to TMA and wgmma.
-TILEWISE_INLINE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's ordinary accesses to shared memory before those of TMA and wgmma. A barrier alone does not: TMA
+// may overwrite what a load has yet to read.
+TILEWISE_INLINE void fence_for_async_access() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // An mbarrier. A phase ends once all arrivals and all announced bytes are in.
 class Barrier {

@@ -111,7 +111,8 @@ TILEWISE_INLINE void add_visit(GradientSums (&sums)[kFragments], QuerySums& quer
     slot.scores[0].store(packed[i], row(i));
     if (kTerms.dropout && !role.is_dk) packed[i] = pack<Element>(without_dropped(scores[i]));
   });
-  if (!role.is_dk) role.weights_stored().arrive();
+  // Not having to wait gains nothing with one fragment, and there racecheck loses track of a warp that only arrives.
+  if (!role.is_dk) kFragments == 1 ? role.weights_stored().sync() : role.weights_stored().arrive();
 
   if (!skips) add_product(sums, packed, (role.is_dk ? slot.q : slot.d_out).columns());
 }

@@ -62,7 +62,7 @@ TILEWISE_INLINE const auto& share_d_scores(Shared& shared, VisitIndex at, int wa
                                            const PackedFragment<kQueries>& own) {
   if constexpr (!kSumsDv) kBothGroups.sync();  // the other one is done with the only slot
   shared.d_scores[at.tile_turn].store(own, warp * kWarpRows);
-  fence_for_async_reads();
+  fence_for_async_access();
   kBothGroups.sync();
   return shared.d_scores[at.tile_turn];
 }
@@ -73,7 +73,7 @@ TILEWISE_INLINE void hand_over_dq(Shared& shared, VisitIndex at, int warp, const
   shared.dq.turns.wait_until_free(at.tile_turn);
   shared.dq.term.store(dq, rows_of_warp(square_of(warp / 4), warp));
   shared.dq.term.store(query_sums, warp);
-  fence_for_async_reads();
+  fence_for_async_access();
   shared.dq.turns.publish(at.tile_turn);
 }
 
@@ -129,6 +129,7 @@ TILEWISE_INLINE void add_dk_and_dq(Shared& shared, const BackwardParams& params,
 
 template <class Shared>
 TILEWISE_INLINE void add_dv(Shared& shared, VisitIndex at, PackedFragment<kQueries> weights, Sums& sums) {
+  fence_for_async_access();  // for the rows' terms
   shared.query_turns.release(at.turn);
   start_adding_product<Element>(sums.dv, weights, shared.d_out[at.tile_turn].columns());
   finish_products<0>(sums.dv, weights);
@@ -138,6 +139,7 @@ TILEWISE_INLINE void add_dv(Shared& shared, VisitIndex at, PackedFragment<kQueri
 // A tile of negligible weights has no more products, but still takes its turn at dQ.
 template <class Shared>
 TILEWISE_INLINE void pass_over(Shared& shared, const BackwardParams& params, VisitIndex at, int warp, Sums& sums) {
+  fence_for_async_access();  // for the rows' terms
   shared.query_turns.release(at.turn);
   if constexpr (kSumsBoth) {
     hand_over_dq(shared, at, warp, {}, {});

@@ -51,7 +51,7 @@ TILEWISE_INLINE void init_barriers(Shared& shared) {
   if constexpr (kDqByTma) shared.dq.turns.init(1, kComputingThreads);
   shared.init_bias();
   shared.visits.init();
-  fence_for_async_reads();
+  fence_for_async_access();
 }
 
 TILEWISE_INLINE int key_head(const BackwardParams& params, Visit visit) {

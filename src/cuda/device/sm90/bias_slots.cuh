@@ -40,6 +40,7 @@ class BiasSlots<Needed> {
     const int first = (Variant::kBackward ? warp : warp % 4) * kWarpRows;
     turns_.wait(own_turn);
     bias.take(tiles_[own_turn].template fragment<Variant::kBackward>(first));
+    fence_for_async_access();
     turns_.release(own_turn);
   }
 

@@ -165,7 +165,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attention_forward(cons
     shared.v_turns.init(kComputingWarps);
     shared.init_bias();
     shared.visits.init();
-    fence_for_async_reads();
+    fence_for_async_access();
   }
   __syncthreads();
 
