@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 import tilewise as tw
 
@@ -83,3 +84,17 @@ def test_gpt2_notices_a_wrong_gradient(gpt2_on_two_texts, monkeypatch, capsys):
     output = capsys.readouterr().out
     assert "losses agree" in output
     assert "gradients DIFFER" in output
+
+
+def test_skip_threshold_on_a_tiny_random_model(capsys):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, initializer_range=0.2, **sizes)
+    report = runpy.run_path(str(EXAMPLES / "skip_threshold.py"))["report"]
+    assert report(transformers.LlamaForCausalLM(config), torch.randint(50, (400,)), [1e-9, 1e3])
+    exact, tiny, huge = (line.split()[1:3] for line in capsys.readouterr().out.splitlines()[-3:])
+    assert exact == tiny
+    assert exact[0] == "0.0%"
+    assert huge[0] != exact[0]
+    assert huge[1] != exact[1]
