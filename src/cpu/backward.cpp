@@ -1,6 +1,7 @@
 // The backward pass, which mirrors the forward one. A task owns one tile of keys, which lie along the SIMD lanes, and
 // streams past them the queries of every head in their group. It alone writes their dk and dv, and shares dq's sum.
 #include <limits>
+#include <utility>
 
 #include "cpu/dq_sum.h"
 #include "cpu/passes.h"
@@ -98,15 +99,12 @@ class KeyStrip {
         keys_(tile_span(strip_, slice_.keys)),
         first_unfinished_(workspace.dq.first_unfinished(slice_, kv_head_)) {}
 
-  // Under causal masks and windows, falling order brings a strip to each tile no sooner than the strip before it, so it
-  // seldom waits for its turn at dq.
   void run() {
     start();
-    const int group = problem_.shape().group();
-    const auto& bias_sum = workspace_.term_gradients.bias_sum();
-    const int heads = bias_sum ? bias_sum->heads_together() : 1;
-    for (mask::Slice slice = slice_; slice.head < slice_.head + group; slice.head += heads) {
-      for_each_tile_falling(plan_, slice, heads, strip_, [&](int tile) { differentiate_heads(slice, heads, tile); });
+    if (const auto& bias_sum = workspace_.term_gradients.bias_sum()) {
+      walk_with_bias(*bias_sum);
+    } else {
+      walk();
     }
     finish();
   }
@@ -123,17 +121,31 @@ class KeyStrip {
     clear(scratch_.dv_t.columns_in(all_keys()), kernels_.panel);
   }
 
-  // One tile of heads that share their bias's gradient, or of one head.
-  void differentiate_heads(mask::Slice first, int heads, int tile) {
-    const auto& bias_sum = workspace_.term_gradients.bias_sum();
-    const Interval queries = tile_span(tile, first.queries);
-    const Matrix d_bias = scratch_.d_bias.rows_in({0, length_of(queries)}).columns_in(all_keys());
-    if (bias_sum) clear(d_bias, kernels_.panel);
-    for (mask::Slice slice = first; slice.head < first.head + heads; ++slice.head) {
-      const mask::Cover cover = cover_of(plan_, slice, strip_, tile);
-      if (cover.some_visible) differentiate(slice, tile, cover.some_hidden);
+  // Under causal masks and windows, falling order brings a strip to each tile no sooner than the strip before it, so it
+  // seldom waits for its turn at dq.
+  void walk() {
+    for (mask::Slice slice = slice_; slice.head < slice_.head + problem_.shape().group(); ++slice.head) {
+      for_each_tile_falling(plan_, slice, strip_, [&](int tile, bool partial) { differentiate(slice, tile, partial); });
     }
-    if (bias_sum) bias_sum->add(first, strip_, tile, d_bias);
+  }
+
+  // Heads that share a tile of the bias's gradient visit it together, and then need only one turn at it.
+  void walk_with_bias(const BiasSum& bias_sum) {
+    const int heads = bias_sum.heads_together();
+    for (mask::Slice first = slice_; first.head < slice_.head + problem_.shape().group(); first.head += heads) {
+      for (int tile = plan_.tiles.tiles_in(first) - 1; tile >= 0; --tile) {
+        const Matrix term =
+            scratch_.d_bias.rows_in({0, length_of(tile_span(tile, first.queries))}).columns_in(all_keys());
+        bool visited = false;
+        for (mask::Slice slice = first; slice.head < first.head + heads; ++slice.head) {
+          const mask::Cover cover = cover_of(plan_, slice, strip_, tile);
+          if (!cover.some_visible) continue;
+          if (!std::exchange(visited, true)) clear(term, kernels_.panel);
+          differentiate(slice, tile, cover.some_hidden);
+        }
+        if (visited) bias_sum.add(first, strip_, tile, term);
+      }
+    }
   }
 
   void differentiate(mask::Slice slice, int tile, bool partial) {
@@ -165,7 +177,7 @@ class KeyStrip {
       kept = {kept.end == 0 ? panel.begin : kept.begin, panel.end};
 
       const Matrix d_scores = all_d_scores.rows_in(seeing).columns_in(panel);
-      const Matrix& used_weights = kinds.dropout ? d_scores : weights;  // the first is still free
+      const Matrix& used_weights = kinds.dropout ? d_scores : weights;  // d_scores is not yet in use
       kernels_.recompute_weights(weights, rows + seeing.begin, scale_.rate);
       if (kinds.dropout) kernels_.drop(used_weights, weights, terms);
       kernels_.multiply_add(scratch_.dv_t.columns_in(panel), d_out.rows_in(seeing).transposed(), used_weights, nullptr);

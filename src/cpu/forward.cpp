@@ -78,13 +78,11 @@ class QueryStrip {
 
   // The sooner a row meets its large weights, the more it can skip. Models give them to the first keys and the latest.
   void attend_likely_tiles_first() {
-    const auto attend_if_visited = [&](int tile) {
-      const mask::Cover cover = cover_of(plan_, slice_, strip_, tile);
-      if (cover.some_visible) attend(tile, cover.some_hidden);
-    };
-    if (plan_.tiles.tiles_in(slice_) > 0) attend_if_visited(0);
-    for_each_tile_falling(plan_, slice_, 1, strip_, [&](int tile) {
-      if (tile != 0) attend_if_visited(tile);
+    if (plan_.tiles.tiles_in(slice_) == 0) return;
+    const mask::Cover first = cover_of(plan_, slice_, strip_, 0);
+    if (first.some_visible) attend(0, first.some_hidden);
+    for_each_tile_falling(plan_, slice_, strip_, [&](int tile, bool partial) {
+      if (tile != 0) attend(tile, partial);
     });
   }
 

@@ -29,18 +29,14 @@ void for_each_task(int batch, int heads, int ranks, int threads, Run run) {
   });
 }
 
-// Calls visit(tile), in falling order, for each tile that a strip visits in any of `heads` heads from slice.head on.
+// mask::for_each_tile, in falling order.
 template <class Visit>
-void for_each_tile_falling(const mask::Plan& plan, mask::Slice slice, int heads, int strip, Visit visit) {
+void for_each_tile_falling(const mask::Plan& plan, mask::Slice slice, int strip, Visit visit) {
   for (int index = mask::word_count(plan, slice) - 1; index >= 0; --index) {
-    u32 visited = 0;
-    for (mask::Slice one = slice; one.head < slice.head + heads; ++one.head) {
-      visited |= mask::tile_word(plan, one, strip, index).visited;
-    }
-    while (visited != 0) {
-      const int bit = bit_width(visited) - 1;
-      visited ^= 1U << bit;
-      visit(index * mask::kWordBits + bit);
+    for (mask::TileWord word = mask::tile_word(plan, slice, strip, index); word.visited != 0;) {
+      const int bit = bit_width(word.visited) - 1;
+      word.visited ^= 1U << bit;
+      visit(index * mask::kWordBits + bit, (word.partial >> bit & 1) != 0);
     }
   }
 }

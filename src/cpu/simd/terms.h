@@ -9,13 +9,14 @@ TILEWISE_INLINE Floats gate_product(const PanelTerms& terms, int row, int column
   return terms.rows.gate[row] * read(terms.columns.gate + column);
 }
 
-TILEWISE_INLINE scores::Element<Floats> element(const PanelTerms& terms, int row, int column, Floats product) {
+TILEWISE_INLINE scores::Element<Floats> element(scores::Kinds kinds, const PanelTerms& terms, int row, int column,
+                                                Floats product) {
   scores::Element<Floats> of{.product = product};
-  if (terms.kinds.gate != scores::Gate::none) of.gate = gate_product(terms, row, column);
-  if (terms.kinds.bias != scores::Bias::none) {
+  if (kinds.gate != scores::Gate::none) of.gate = gate_product(terms, row, column);
+  if (kinds.bias != scores::Bias::none) {
     of.bias = terms.bias.column_stride == 0 ? splat(*terms.bias.at(row)) : read(terms.bias.at(row) + column);
   }
-  if (terms.kinds.alibi) {
+  if (kinds.alibi) {
     // Its sign is wrong where rows are keys, which ALiBi does not see.
     const Integers distance = terms.rows.position[row] - read<Integers>(terms.columns.position + column);
     of.distance = __builtin_convertvector(distance, Floats);
@@ -26,11 +27,16 @@ TILEWISE_INLINE scores::Element<Floats> element(const PanelTerms& terms, int row
 
 // Lambdas copy the terms, so that the compiler knows that no store changes them.
 inline void apply_terms(const Matrix& products, const PanelTerms& terms, const Matrix& cap_slopes) {
-  update(products, [terms, cap_slopes](int row, int column, Floats product) TILEWISE_INLINE_LAMBDA {
-    const auto score = scores::score<Math>(terms.kinds, terms.factors, element(terms, row, column, product));
-    if (cap_slopes.rows != 0) write(cap_slopes.at(row) + column, score.cap_slope);
-    return score.value;
-  });
+  const auto apply = [products, terms, cap_slopes](scores::Kinds kinds) TILEWISE_INLINE_LAMBDA {
+    update(products, [&](int row, int column, Floats product) TILEWISE_INLINE_LAMBDA {
+      const auto score = scores::score<Math>(kinds, terms.factors, element(kinds, terms, row, column, product));
+      if (kinds.softcap && cap_slopes.rows != 0) write(cap_slopes.at(row) + column, score.cap_slope);
+      return score.value;
+    });
+  };
+  // A bias alone is one instruction, which asking for the other terms would outweigh. Its strides tell its kind.
+  const bool only_bias = terms.kinds.gate == scores::Gate::none && !terms.kinds.softcap && !terms.kinds.alibi;
+  only_bias ? apply({.bias = scores::Bias::per_element}) : apply(terms.kinds);
 }
 
 inline void drop(const Matrix& to, const Matrix& from, const PanelTerms& terms) {
