@@ -98,3 +98,9 @@ def test_skip_threshold_on_a_tiny_random_model(capsys):
     assert exact[0] == "0.0%"
     assert huge[0] != exact[0]
     assert huge[1] != exact[1]
+
+
+def test_associative_recall_trains(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["associative_recall.py", "--steps=2", "--test-batches=1"])
+    assert run("associative_recall.py") == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == ["dynamic", "window", "causal"]

@@ -1,0 +1,101 @@
+"""Trains a small model on associative recall, with Dynamic Mask Attention and with a sliding window of the same budget.
+
+A sequence hides a few pairs of a name and a value in noise, and ends by asking for each name's value:
+
+    . . c 7 . . . . a 2 . . . . . . . b 9 . . .  b c a   ->   9 7 2
+
+A window can answer only for the pairs that happen to be recent. Dynamic Mask Attention has to learn which tokens are
+worth its budget, from nothing but the answers.
+"""
+
+import argparse
+import time
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
+
+import tilewise as tw
+
+LENGTH, PAIRS, BUDGET = 256, 8, 32
+NAMES = VALUES = NOISE = 32  # the tokens of each kind, numbered in this order
+WIDTH, HEADS, LAYERS = 64, 2, 2
+BATCH, LEARNING_RATE = 16, 5e-3
+MASKS = ("dynamic", "window", "causal")
+
+
+def draw(batch: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Tokens [batch, LENGTH], and the answers [batch, PAIRS] to the last of them."""
+
+    def distinct(below: int) -> Tensor:
+        return torch.rand(batch, below, generator=generator).argsort()[:, :PAIRS]
+
+    names, values = distinct(NAMES), torch.randint(VALUES, (batch, PAIRS), generator=generator)
+    places = 2 * distinct((LENGTH - PAIRS) // 2)
+    tokens = NAMES + VALUES + torch.randint(NOISE, (batch, LENGTH), generator=generator)
+    tokens.scatter_(1, places, names).scatter_(1, places + 1, NAMES + values)
+    tokens[:, -PAIRS:] = names  # in no order, since the places are random
+    return tokens, values
+
+
+class Layer(nn.Module):
+    def __init__(self, mask: str) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.mask = tw.window(BUDGET - 1) if mask == "window" else tw.causal()
+        self.dynamic = tw.nn.DynamicMaskAttention(HEADS, WIDTH // HEADS, BUDGET) if mask == "dynamic" else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, HEADS, -1)).unbind(2)
+        k = pad(k[:, :-1], (0, 0, 0, 0, 1, 0))  # a token is looked up by the one before it
+        attended = self.dynamic(q, k, v) if self.dynamic else tw.attention(q, k, v, mask=self.mask)
+        return x + self.out(attended.flatten(2))  # type: ignore[no-any-return]
+
+
+def train(mask: str, steps: int, seed: int) -> nn.Module:
+    torch.manual_seed(seed)
+    layers = [Layer(mask) for _ in range(LAYERS)]
+    model = nn.Sequential(
+        nn.Embedding(NAMES + VALUES + NOISE, WIDTH), *layers, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VALUES)
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
+    generator = torch.Generator().manual_seed(seed)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(1, 3 * (1 - step / steps))
+        tokens, answers = draw(BATCH, generator)
+        loss = cross_entropy(model(tokens)[:, -PAIRS:].mT, answers)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step % 50 == 0: print(step, loss.item(), flush=True)
+    return model
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, batches: int) -> float:
+    generator = torch.Generator().manual_seed(1 << 20)  # the same unseen sequences for every model
+    tests = (draw(BATCH, generator) for _ in range(batches))
+    right = [model(tokens)[:, -PAIRS:].argmax(2) == answers for tokens, answers in tests]
+    return torch.cat(right).float().mean().item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--test-batches", type=int, default=32)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--masks", nargs="+", choices=MASKS, default=MASKS)
+    options = parser.parse_args()
+
+    print(f"{PAIRS} pairs in {LENGTH} tokens; guessing gets {1 / VALUES:.1%}")
+    print(f"{'mask':10}{'keys a query':>14}{'accuracy':>10}{'seconds':>9}")
+    for mask in options.masks:
+        start = time.perf_counter()
+        result = accuracy(train(mask, options.steps, options.seed), options.test_batches)
+        keys = LENGTH if mask == "causal" else BUDGET
+        print(f"{mask:10}{keys:14}{result:10.1%}{time.perf_counter() - start:9.0f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
