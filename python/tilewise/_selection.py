@@ -89,7 +89,7 @@ def _count_earlier_and_better(rank: Tensor, by_rank: Tensor, block: int) -> Tens
     # The others share the key's block of positions or, coming from an earlier one, its block of ranks.
     values = torch.stack([rank, by_rank // block]).int()
     near, close_in_rank = _count_earlier_and_lower(values.view(2, *rows, blocks, block)).flatten(3)
-    return distant + near + close_in_rank.gather(2, rank)
+    return distant.add_(near).add_(close_in_rank.gather(2, rank))
 
 
 def _count_earlier_and_lower(values: Tensor) -> Tensor:
