@@ -19,8 +19,8 @@ import tilewise as tw
 
 LENGTH, PAIRS, BUDGET = 256, 8, 32
 NAMES = VALUES = NOISE = 32  # the tokens of each kind, numbered in this order
-WIDTH, HEADS, LAYERS = 64, 2, 2
-BATCH, LEARNING_RATE = 16, 5e-3
+WIDTH, HEADS = 64, 2
+BATCH, LEARNING_RATE = 32, 3e-3
 MASKS = ("dynamic", "window", "causal")
 
 
@@ -38,33 +38,33 @@ def draw(batch: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     return tokens, values
 
 
-class Layer(nn.Module):
+class Model(nn.Module):
     def __init__(self, mask: str) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(WIDTH)
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.embed = nn.Embedding(NAMES + VALUES + NOISE, WIDTH)
+        self.query, self.key, self.value = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.answer = nn.Linear(WIDTH, VALUES)
         self.mask = tw.window(BUDGET - 1) if mask == "window" else tw.causal()
         self.dynamic = tw.nn.DynamicMaskAttention(HEADS, WIDTH // HEADS, BUDGET) if mask == "dynamic" else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, HEADS, -1)).unbind(2)
-        k = pad(k[:, :-1], (0, 0, 0, 0, 1, 0))  # a token is looked up by the one before it
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embed(tokens)
+        before = pad(x, (0, 0, 1, -1))  # a token is looked up by the one before it
+        q, k, v = (y.unflatten(2, (HEADS, -1)) for y in (self.query(x[:, -PAIRS:]), self.key(before), self.value(x)))
         attended = self.dynamic(q, k, v) if self.dynamic else tw.attention(q, k, v, mask=self.mask)
-        return x + self.out(attended.flatten(2))  # type: ignore[no-any-return]
+        logits: Tensor = self.answer(attended.flatten(2))
+        return logits
 
 
 def train(mask: str, steps: int, seed: int) -> nn.Module:
     torch.manual_seed(seed)
-    layers = [Layer(mask) for _ in range(LAYERS)]
-    model = nn.Sequential(
-        nn.Embedding(NAMES + VALUES + NOISE, WIDTH), *layers, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VALUES)
-    )
+    model = Model(mask)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
     generator = torch.Generator().manual_seed(seed)
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(1, 3 * (1 - step / steps))
         tokens, answers = draw(BATCH, generator)
-        loss = cross_entropy(model(tokens)[:, -PAIRS:].mT, answers)
+        loss = cross_entropy(model(tokens).mT, answers)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -76,7 +76,7 @@ def train(mask: str, steps: int, seed: int) -> nn.Module:
 def accuracy(model: nn.Module, batches: int) -> float:
     generator = torch.Generator().manual_seed(1 << 20)  # the same unseen sequences for every model
     tests = (draw(BATCH, generator) for _ in range(batches))
-    right = [model(tokens)[:, -PAIRS:].argmax(2) == answers for tokens, answers in tests]
+    right = [model(tokens).argmax(2) == answers for tokens, answers in tests]
     return torch.cat(right).float().mean().item()
 
 

@@ -22,6 +22,13 @@ class Budget(NamedTuple):
     least_slots: int  # of a chunk, unless its sequence has fewer keys
 
 
+class Keys(NamedTuple):
+    # [3, tokens, entries]: where the rows of its sequence that see each key end and begin, and its rank. Of two keys
+    # that one row sees, the one with the lower rank stays no shorter.
+    table: Tensor
+    ranks: int  # more than any
+
+
 class Chunks:
     """Tokens count through all sequences. An entry is a head, or a group of heads that see the same keys.
 
@@ -31,8 +38,8 @@ class Chunks:
         ranges: [1, entries, slots, 2], column ranges within the chunk.
     """
 
-    def __init__(self, begin: Tensor, end: Tensor, query_origins: Tensor, key_origins: Tensor, budget: Budget) -> None:
-        """Rows [begin, end) of its sequence see each key. Both are [tokens, entries]."""
+    def __init__(self, keys: Keys, query_origins: Tensor, key_origins: Tensor, budget: Budget) -> None:
+        end, begin, _ = keys.table
         (tokens, entries), size = begin.shape, budget.chunk
 
         def count_to(stop: int) -> Tensor:
@@ -56,16 +63,19 @@ class Chunks:
         pair = count_to(budget.slots * entries)
         self._spare = pair >= self._first_pair[-1]
         own_chunk = pair + (earliest.flatten() - self._first_pair[:-1])[key]
-        rows = torch.stack([end, begin]).flatten(1)[:, key].sub(own_chunk, alpha=size).clamp_(0, size)
+        of_pair = keys.table.flatten(1)[:, key]
+        rows, rank = of_pair[:2].sub_(own_chunk, alpha=size).clamp_(0, size), of_pair[2]
 
-        # A list is the pairs of one chunk and entry. It starts with the keys that the first row sees, those that stay
-        # longest first, and the others follow as they arrive. So most tiles are full or empty.
+        # A list is the pairs of one chunk and entry. It starts with the keys that the first row sees, best first, and
+        # the others follow as they arrive. So most tiles are full or empty, and no later token moves a key to another
+        # slot, which would change how earlier rows round.
         first_list = count_to(entries).add(first_chunk[find(key_origins[1:], tokens), None], alpha=entries)
         lists = budget.chunks * entries
         self._list = first_list.flatten()[key].add_(own_chunk, alpha=entries).masked_fill_(self._spare, lists)
-        place = torch.where(rows[1] > 0, rows[1], -rows[0]).add(self._list, alpha=2 * size)
-        places, self._order = (place.int() if (lists + 1) * 2 * size < 2**31 else place).sort(stable=True)
-        list_begins = torch.arange(-size, (2 * lists + 1) * size, 2 * size, dtype=places.dtype, device=begin.device)
+        stride = keys.ranks + size
+        place = torch.where(rows[1] > 0, rows[1] + keys.ranks, rank).add(self._list, alpha=stride)
+        places, self._order = (place.int() if (lists + 1) * stride < 2**31 else place).sort(stable=True)
+        list_begins = torch.arange(0, (lists + 1) * stride, stride, dtype=places.dtype, device=begin.device)
         self._first_in_list = torch.searchsorted(places, list_begins)
         lengths = self._first_in_list.diff().view(-1, entries)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from tilewise._call import Call, Gradients, Outputs, Saved, dtype_of_sums
-from tilewise._chunks import Budget, Chunks
+from tilewise._chunks import Budget, Chunks, Keys
 from tilewise._layout import Layout, Shape, origins, place_keys
 from tilewise._predicates import TOP_K_INTS
 from tilewise._terms import NO_TERMS, Terms
@@ -37,6 +37,7 @@ _DENSE_ON_GPU = _Worthwhile(rows_per_key=1 << 14, scores=1 << 33)
 
 class _TopK(NamedTuple):
     ranges: Tensor
+    ranks: Tensor
     k: int
     causal: int
     has_documents: int
@@ -71,7 +72,7 @@ def _as_conjunction(program: str, tensors: tuple[Tensor, ...], ints: tuple[int, 
     top_k, keeps, words, operands = None, [], program.split(), iter(tensors)
     for word in words:
         if word == "top_k_ranges" and top_k is None:
-            top_k = _TopK(next(operands), *ints[:TOP_K_INTS])
+            top_k = _TopK(next(operands), next(operands), *ints[:TOP_K_INTS])
         elif word == "dense":
             keep = next(operands)
             if keep.shape[3] <= 1 or (keep.shape[2] != 1 and keep.stride(2)) or not keep.numel():
@@ -125,8 +126,7 @@ def _budget(call: Call, mask: _Conjunction) -> Budget | None:
     return Budget(size, chunks, min(by_keys, by_queries), k)
 
 
-def _intervals(call: Call, mask: _Conjunction) -> tuple[Tensor, Tensor]:
-    """Where the rows that see each key begin and end, both [B * Sk, entries]."""
+def _describe_keys(call: Call, mask: _Conjunction) -> Keys:
     shape, device, entries = Shape.of(call.q, call.k), call.q.device, mask.entries
     q_offset, k_offset = call.layout.offsets or (0, 0)
 
@@ -134,24 +134,24 @@ def _intervals(call: Call, mask: _Conjunction) -> tuple[Tensor, Tensor]:
         x = x[:, :, k_offset : k_offset + shape.keys].transpose(1, 2)
         return x if x.shape[2] in (1, entries) else x.repeat_interleave(entries // x.shape[2], dim=2)
 
-    bounds = torch.empty(2, shape.batch, shape.keys, entries, dtype=torch.int64, device=device)
-    end, begin = bounds
+    keys = torch.zeros(3, shape.batch, shape.keys, entries, dtype=torch.int32, device=device)
+    bounds, (end, begin, rank) = keys[:2], keys
     if mask.top_k is not None:
         bounds.copy_(by_token(mask.top_k.ranges).movedim(3, 0))
+        rank.copy_(by_token(mask.top_k.ranks))
         if call.layout.offsets:
             bounds.sub_(q_offset)
     if mask.top_k is None or mask.causal:
         places = place_keys(shape, call.layout, device)
         if mask.top_k is None:
-            end.transpose(1, 2).zero_().add_(places.rows)
-            begin.zero_()
+            end.transpose(1, 2).add_(places.rows)
         if mask.causal:
-            begin.clamp_(min=(torch.arange(shape.keys, device=device) + places.shift)[:, None])
+            begin.clamp_(min=(torch.arange(shape.keys, device=device) + places.shift).int()[:, None])
     for keep in mask.keeps:
         end *= by_token(keep)
     if call.layout.offsets:
         bounds.clamp_(0, shape.queries)
-    return begin.flatten(0, 1), end.flatten(0, 1)
+    return Keys(keys.flatten(1, 2), 1 if mask.top_k is None else mask.top_k.ranks.shape[2])
 
 
 class _Gather:
@@ -166,7 +166,7 @@ class _Gather:
             else torch.arange(0, (batch + 1) * tokens, tokens, device=call.q.device)
             for side, tokens in enumerate((queries, keys))
         ]
-        self._chunks = Chunks(*_intervals(call, mask), starts[0], starts[1], budget)
+        self._chunks = Chunks(_describe_keys(call, mask), starts[0], starts[1], budget)
         token = self._chunks.token
         self._sources = (0, token) if batch == 1 else (token // keys, token % keys)
         self._call = Call(

@@ -65,7 +65,9 @@ class _Predicates:
     def top_k_ranges(self) -> Tensor:
         for _ in range(TOP_K_INTS):
             next(self.ints)
-        return self._within_ranges(causal=False)
+        visible = self._within_ranges(causal=False)
+        next(self.tensors)  # the ranks
+        return visible
 
     def _within_ranges(self, causal: bool) -> Tensor:
         x = self._per_query_head(next(self.tensors)[:, :, None, self.key_tokens]).unbind(-1)

@@ -22,6 +22,7 @@ class Stays(NamedTuple):
 
     begin: Tensor
     end: Tensor
+    rank: Tensor  # from 0; the keys of earlier runs come first
 
 
 def best_first(scores: Tensor) -> Tensor:
@@ -52,14 +53,14 @@ def select(scores: Tensor, k: int, causal: bool, runs: Tensor | None) -> Stays:
     rivals = _count_earlier_and_better(rank, by_rank, block) if causal else rank
     chosen = (rivals < run_begin + k) & (scores != -math.inf)
     if not causal:
-        return Stays(run_begin.expand_as(rank)[..., :keys], (run_end * chosen)[..., :keys])
+        return Stays(run_begin.expand_as(rank)[..., :keys], (run_end * chosen)[..., :keys], rank[..., :keys])
 
     # These counts run on from one row to the next, which cancels in their differences.
     arrivals = _running_count(chosen)
     before_run = arrivals.gather(2, run_begin) - chosen.gather(2, run_begin).long()
     worse = arrivals.gather(2, run_end - 1) - _running_count(chosen.gather(2, by_rank)).gather(2, rank)
     pushed_out = torch.searchsorted(arrivals, worse + (before_run + k), right=True)
-    return Stays(position[..., :keys], (torch.minimum(pushed_out, run_end) * chosen)[..., :keys])
+    return Stays(position[..., :keys], (torch.minimum(pushed_out, run_end) * chosen)[..., :keys], rank[..., :keys])
 
 
 def _running_count(flags: Tensor) -> Tensor:

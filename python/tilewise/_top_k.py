@@ -32,8 +32,8 @@ class TopK(Deferred):
         find = _ranges_op if is_tracing() else _ranges
         cu_seqlens, offsets = list(layout.cu_seqlens), list(layout.offsets)
         ranges = find(scores, documents, k, bool(causal), shape.queries, shape.keys, cu_seqlens, offsets)
-        # To the core these are column ranges. The ints tell the gather how many keys some rows can see between them.
-        return Mask("top_k_ranges", (ranges,), (k, causal, int(documents is not None)))
+        # To the core these are column ranges. The ranks and the ints are for the gather.
+        return Mask("top_k_ranges", (ranges[..., :2], ranges[..., 2]), (k, causal, int(documents is not None)))
 
 
 def _check(scores: Tensor, documents: Tensor | None, shape: Shape, layout: Layout, device: torch.device) -> None:
@@ -63,7 +63,7 @@ def _check(scores: Tensor, documents: Tensor | None, shape: Shape, layout: Layou
 
 def _shape_of_ranges(scores: Tensor, documents: Tensor | None) -> tuple[int, ...]:
     batch, heads, keys = scores.shape
-    return batch if documents is None or batch != 1 else documents.shape[0], heads, keys, 2
+    return batch if documents is None or batch != 1 else documents.shape[0], heads, keys, 3
 
 
 def _ranges(
@@ -76,7 +76,7 @@ def _ranges(
     cu_seqlens: Sequence[Tensor],
     offsets: Sequence[int],
 ) -> Tensor:
-    """int32 [B|1, E, Sk, 2]: the end and the beginning of the rows that see each key, as column ranges have them."""
+    """int32 [B|1, E, Sk, 3]: where the rows that see each key end and begin, as in column ranges, and its rank."""
     if cu_seqlens or offsets:  # the core checks the layout before it is used here
         q, key = (scores.new_empty(()).expand(1, length, 1, 1) for length in (queries, keys))
         Call(q, key, key, None, Layout(cu_seqlens, offsets))
@@ -97,13 +97,13 @@ def _ranges(
     elif queries == 1:
         causal = False  # the only query comes after every key
 
-    stays = select(scores, min(k, length), causal, runs)
-    begin, end = stays.begin[..., :length], stays.end[..., :length]
+    begin, end, rank = (x[..., :length] for x in select(scores, min(k, length), causal, runs))
+    ranges[..., 2] = rank
     if causal or documents is not None:
         bounds = (torch.stack([end, begin]) + shift).clamp_(min=0).clamp_(max=rows)
-        bounds *= bounds[0] > bounds[1]
-        return ranges.copy_(bounds.movedim(0, 3))
-    ranges[..., 0], ranges[..., 1] = (end > 0) * rows, 0
+        ranges[..., :2] = (bounds * (bounds[0] > bounds[1])).movedim(0, 3)
+    else:
+        ranges[..., 0], ranges[..., 1] = (end > 0) * rows, 0
     return ranges
 
 

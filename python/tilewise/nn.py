@@ -87,7 +87,7 @@ class DynamicMaskAttention(torch.nn.Module):
 
         def computed_in(dtype: torch.dtype) -> Tensor:
             projected = linear(joined.to(dtype), self.proj.weight.to(dtype), self.proj.bias.to(dtype))
-            return (self.A.to(dtype) * softplus(projected)).to(sums)
+            return (self.A.to(dtype)[:, None] * softplus(projected.mT.contiguous())).to(sums)
 
         # How a product rounds depends on its number of rows. Rounded from float64, equal values still tie, whether
         # they came in a prefill or one by one. The gradient needs no such care, and so no wide copy is kept for it.
@@ -96,7 +96,7 @@ class DynamicMaskAttention(torch.nn.Module):
         if torch.is_grad_enabled():
             rough = computed_in(v.dtype)
             scores = scores + (rough - rough.detach())
-        return scores.mT.contiguous()
+        return scores
 
     def forward(
         self,

@@ -79,8 +79,11 @@ class MaskReader {
     }
     if (word == "column_ranges") return Mask(Mask::ColumnRanges{next_tensor("column_ranges: x"), next_int() != 0});
     if (word == "top_k_ranges") {
-      for (int i = 0; i < 3; ++i) next_int();  // these are for the gather, which is Python's
-      return column_ranges(next_tensor("top_k: scores"), false);
+      const Tensor ranges = next_tensor("top_k: scores");
+      // The other operands are for the gather, which is Python's.
+      next_tensor("top_k: scores");
+      for (int i = 0; i < 3; ++i) next_int();
+      return column_ranges(ranges, false);
     }
     if (word == "blocks") return Mask(Mask::Blocks{next_tensor("blocks: keep"), next_int(), next_int()});
     if (word == "head_windows") return head_windows(next_tensor("head_windows: sizes"));

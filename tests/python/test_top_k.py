@@ -84,7 +84,7 @@ def test_rows_too_long_for_a_gpu_to_sort_in_one_block(target):
 def test_layouts(target, make, has_documents, causal):
     masks = make(target.device)
     documents = random_documents(masks) if has_documents else None
-    for k, entries, batch in [(0, 1, None), (1, 4, 1), (7, 2, None), (masks.size.keys, 1, 1), (2**70, 2, None)]:
+    for k, entries, batch in [(0, 1, None), (1, 4, 1), (7, 2, None), (masks.size.keys, 1, 1), (2**62, 2, None)]:
         known = known_top_k(masks, random_scores(masks, entries, batch), k, causal, documents)
         assert_chooses(known, masks.size)
 
