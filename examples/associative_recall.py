@@ -1,8 +1,8 @@
-"""Trains a small model on associative recall, with Dynamic Mask Attention and with a sliding window of the same budget.
+"""Trains a small model on associative recall with Dynamic Mask Attention, and with a window of the same budget.
 
-A sequence hides a few pairs of a name and a value in noise, and ends by asking for each name's value:
+A sequence is random names, a few of which are followed by a value. It ends by asking for each of those values:
 
-    . . c 7 . . . . a 2 . . . . . . . b 9 . . .  b c a   ->   9 7 2
+    d b c 7 a e e a 2 c d b e a c b 9 e d  b c a   ->   9 7 2
 
 A window can answer only for the pairs that happen to be recent. Dynamic Mask Attention has to learn which tokens are
 worth its budget, from nothing but the answers.
@@ -18,7 +18,7 @@ from torch.nn.functional import cross_entropy, pad
 import tilewise as tw
 
 LENGTH, PAIRS, BUDGET = 256, 8, 32
-NAMES = VALUES = NOISE = 32  # the tokens of each kind, numbered in this order
+NAMES = VALUES = 32  # the tokens of each kind, numbered in this order
 WIDTH, HEADS = 64, 2
 BATCH, LEARNING_RATE = 32, 3e-3
 MASKS = ("dynamic", "window", "causal")
@@ -32,7 +32,7 @@ def draw(batch: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
 
     names, values = distinct(NAMES), torch.randint(VALUES, (batch, PAIRS), generator=generator)
     places = 2 * distinct((LENGTH - PAIRS) // 2)
-    tokens = NAMES + VALUES + torch.randint(NOISE, (batch, LENGTH), generator=generator)
+    tokens = torch.randint(NAMES, (batch, LENGTH), generator=generator)
     tokens.scatter_(1, places, names).scatter_(1, places + 1, NAMES + values)
     tokens[:, -PAIRS:] = names  # in no order, since the places are random
     return tokens, values
@@ -41,7 +41,7 @@ def draw(batch: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
 class Model(nn.Module):
     def __init__(self, mask: str) -> None:
         super().__init__()
-        self.embed = nn.Embedding(NAMES + VALUES + NOISE, WIDTH)
+        self.embed = nn.Embedding(NAMES + VALUES, WIDTH)
         self.query, self.key, self.value = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
         self.answer = nn.Linear(WIDTH, VALUES)
         self.mask = tw.window(BUDGET - 1) if mask == "window" else tw.causal()
@@ -68,7 +68,6 @@ def train(mask: str, steps: int, seed: int) -> nn.Module:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        if step % 50 == 0: print(step, loss.item(), flush=True)
     return model
 
 

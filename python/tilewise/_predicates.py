@@ -63,7 +63,7 @@ class _Predicates:
         return self._within_ranges(bool(next(self.ints)))
 
     def top_k_ranges(self) -> Tensor:
-        for _ in range(TOP_K_INTS):
+        for _ in range(TOP_K_INTS + EXTENT_INTS):
             next(self.ints)
         visible = self._within_ranges(causal=False)
         next(self.tensors)  # the ranks

@@ -32,8 +32,9 @@ class TopK(Deferred):
         find = _ranges_op if is_tracing() else _ranges
         cu_seqlens, offsets = list(layout.cu_seqlens), list(layout.offsets)
         ranges = find(scores, documents, k, bool(causal), shape.queries, shape.keys, cu_seqlens, offsets)
-        # To the core these are column ranges. The ranks and the ints are for the gather.
-        return Mask("top_k_ranges", (ranges[..., :2], ranges[..., 2]), (k, causal, int(documents is not None)))
+        # To the core these are column ranges. The ranks and the first ints are for the gather.
+        ints = k, causal, int(documents is not None), *layout.extent(shape)
+        return Mask("top_k_ranges", (ranges[..., :2], ranges[..., 2]), ints)
 
 
 def _check(scores: Tensor, documents: Tensor | None, shape: Shape, layout: Layout, device: torch.device) -> None:

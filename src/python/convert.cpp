@@ -78,13 +78,7 @@ class MaskReader {
       return Mask(Mask::Documents{next_tensor("documents: ids"), next_tensor("documents: key_ids")});
     }
     if (word == "column_ranges") return Mask(Mask::ColumnRanges{next_tensor("column_ranges: x"), next_int() != 0});
-    if (word == "top_k_ranges") {
-      const Tensor ranges = next_tensor("top_k: scores");
-      // The other operands are for the gather, which is Python's.
-      next_tensor("top_k: scores");
-      for (int i = 0; i < 3; ++i) next_int();
-      return column_ranges(ranges, false);
-    }
+    if (word == "top_k_ranges") return read_top_k_ranges();
     if (word == "blocks") return Mask(Mask::Blocks{next_tensor("blocks: keep"), next_int(), next_int()});
     if (word == "head_windows") return head_windows(next_tensor("head_windows: sizes"));
     if (word == "dense") return dense(next_tensor("dense: keep"));
@@ -96,14 +90,26 @@ class MaskReader {
     throw ValueError(concat("mask has the unknown operation '", word, "'"));
   }
 
-  // The bits hold for one extent, also once their plan has been combined with another mask.
-  Mask read_bit_tiles() {
+  // What was evaluated holds for one extent, also once its plan has been combined with another mask.
+  void check_next_extent(std::string_view held) {
     if (const Extent planned = next_extent(); planned != extent_) {
-      throw ValueError(
-          concat("mask was planned for ", planned.queries, " queries and ", planned.keys,
-                 " keys, and holds a function's values for those; expected the same lengths, packing and offsets"));
+      throw ValueError(concat("mask was planned for ", planned.queries, " queries and ", planned.keys,
+                              " keys, and holds ", held, " for those; expected the same lengths, packing and offsets"));
     }
+  }
+
+  Mask read_bit_tiles() {
+    check_next_extent("a function's values");
     return Mask(Mask::BitTiles{next_tensor("mask's function"), next_tensor("mask's function")});
+  }
+
+  Mask read_top_k_ranges() {
+    const Tensor ranges = next_tensor("top_k: scores");
+    // The ranks and three ints are for the gather, which is Python's.
+    next_tensor("top_k: scores");
+    for (int i = 0; i < 3; ++i) next_int();
+    check_next_extent("the choice of top_k");
+    return column_ranges(ranges, false);
   }
 
   Mask pop() {

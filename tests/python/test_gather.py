@@ -237,7 +237,12 @@ def test_deterministic_bits_depend_on_neither_the_run_nor_the_batch(target):
         known = replace(masks.causal(), mask=tw.top_k(scores, 50), layout=layout)
         return run_terms(target, inputs, Terms(bias=scores[:, :, None]), known)
 
-    first, *others = (run(inputs, scores, masks.layout) for _ in range(3))
+    first, *others = (run(inputs, scores, masks.layout) for _ in range(2))
+    torch.use_deterministic_algorithms(True)  # PyTorch then runs other kernels for some of the gather's steps
+    try:
+        others.append(run(inputs, scores, masks.layout))
+    finally:
+        torch.use_deterministic_algorithms(False)
     assert all(x.equal(other.present[name]) for other in others for name, x in first.present.items())
     for queries, keys in map(packing.tokens, range(3)):
         assert run(tokens_of(inputs, queries, keys), scores[..., keys], {}).out.equal(first.out[:, queries])

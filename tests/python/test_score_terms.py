@@ -63,7 +63,9 @@ def test_sizes(target, size):
 
 @on(CUDA)
 def test_more_strips_than_a_gpu_runs_at_once(target):
-    inputs, terms, masks = problem(target, Masks(Size(700, 777, 9, 8, 2), target.device), bias_shape=(1, None, None, None))
+    inputs, terms, masks = problem(
+        target, Masks(Size(700, 777, 9, 8, 2), target.device), bias_shape=(1, None, None, None)
+    )
     check_terms(target, inputs, terms, masks, masks.causal())
 
 

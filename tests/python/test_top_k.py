@@ -1,6 +1,7 @@
 """Which keys `top_k` chooses. test_gather.py has the attention over them."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ from support.known_masks import Masks
 from support.layouts import PackedMasks, Packing, SlicedMasks
 from support.oracle import assert_accurate, check
 from support.targets import CPU, NATIVE, Size, differentiate, on, tokens_of
+from support.terms import usual_dim
 from support.top_k import known_top_k, random_documents, random_scores
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import tilewise as tw
 
@@ -143,7 +144,7 @@ def test_each_of_eight_documents_is_as_if_alone(target, form, causal):
     lengths = [300, 1, 17, 140, 20, 21, 60, 90]
     packing = Packing(lengths, lengths)
     masks = PackedMasks(packing, target.device)
-    inputs, scores = target.inputs(masks.size, 128 if target.device == "cuda" else 8), random_scores(masks, 2)
+    inputs, scores = target.inputs(masks.size, usual_dim(target)), random_scores(masks, 2)
     if form == "ids":
         results = target.run(inputs, tw.top_k(scores, 20, causal, masks.b.view(1, -1)))
     else:
@@ -154,24 +155,28 @@ def test_each_of_eight_documents_is_as_if_alone(target, form, causal):
         assert_accurate(tokens_of(results, *own), tokens_of(inputs, *own), alone.visible)
 
 
-@pytest.mark.parametrize("packed", [False, True], ids=["documents", "packed"])
 @on(*NATIVE)
-def test_one_compiled_graph_serves_every_length(target, packed):
+def test_one_compiled_graph_serves_every_length(target):
     torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager")
 
-    @torch.compile(fullgraph=True, dynamic=True, backend=counter)
-    def attend(q, k, v, scores, documents, layout):
-        return target.given(**layout).attend(q, k, v, tw.top_k(scores, 20, documents=documents) & tw.causal())
+    @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    def attend(scores, documents, layout, q, k, v):
+        return target.given(**layout).attend(q, k, v, tw.top_k(scores, 20, documents=documents))
 
-    for length in (90, 530):
-        size, lengths = Size(length, length, batch=1), [length - 30, 30]
-        masks = PackedMasks(Packing(lengths, lengths), target.device) if packed else Masks(size, target.device)
-        scores, documents = random_scores(masks, 2), None if packed else random_documents(masks)
-        inputs = target.inputs(size, 128 if target.device == "cuda" else 8)
-        results = differentiate(lambda *qkv: attend(*qkv, scores, documents, masks.layout), inputs)  # noqa: B023
+    for length, stance in ((90, "default"), (530, "fail_on_recompile")):
+        masks = PackedMasks(Packing([length - 30, 30], [length - 30, 30]), target.device)
+        scores, documents = random_scores(masks, 2), random_documents(masks)
+        inputs = target.inputs(masks.size, usual_dim(target))
+        with torch.compiler.set_stance(stance):
+            results = differentiate(partial(attend, scores, documents, masks.layout), inputs)
         assert_accurate(results, inputs, known_top_k(masks, scores, 20, True, documents).visible)
-    assert counter.frame_count == 1
+
+
+def test_a_planned_choice_holds_for_its_own_lengths_only():
+    x = torch.zeros(1, 6, 2, 4)
+    combined = tw.plan(tw.top_k(torch.zeros(1, 2, 6), 3), x, x) & tw.causal()
+    with pytest.raises(ValueError, match="planned for 6 queries and 6 keys, and holds the choice of top_k"):
+        tw.attention(x[:, 1:], x, x, mask=combined)
 
 
 def _ids(*shape, **options):
