@@ -12,7 +12,9 @@ namespace {
 
 constexpr int kBlock = KeptBlocks::kSize;
 
-bool is_kept(const Plan& plan, Slice slice, int i, int j) { return plan.gate->kept.at(slice, i / kBlock, j / kBlock); }
+bool is_kept(const Plan& plan, Slice slice, int i, int j) {
+  return plan.program.leaves.back().kept_blocks.at(slice, i / kBlock, j / kBlock);
+}
 
 void expect_bound_holds(const Plan& plan, const Known& known, const RandomGate& gate, Slice slice) {
   // Every row of a block shares its decision, so a sample of rows meets every block.

@@ -103,8 +103,8 @@ def _gate(alpha: Tensor, delta: Tensor, dim: int, threshold: float | None = None
 
     def score_mod(t: Tensors, score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         product = t["alpha"][b, i, h].float() * t["delta"][b, j, h // group].float()
-        minus_logsigmoid: Tensor = softplus(-product)
-        return score - scale * minus_logsigmoid
+        logsigmoid: Tensor = -softplus(-product)
+        return score + logsigmoid * scale
 
     return Term(
         lambda t: {"gate": tw.Gate(t["alpha"], t["delta"], threshold=threshold)},
