@@ -103,8 +103,8 @@ def _gate(alpha: Tensor, delta: Tensor, dim: int, threshold: float | None = None
 
     def score_mod(t: Tensors, score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         product = t["alpha"][b, i, h].float() * t["delta"][b, j, h // group].float()
-        logsigmoid: Tensor = -softplus(-product)
-        return score + logsigmoid * scale
+        gated: Tensor = score - scale * softplus(-product)  # -softplus(-x) is logsigmoid(x)
+        return gated
 
     return Term(
         lambda t: {"gate": tw.Gate(t["alpha"], t["delta"], threshold=threshold)},
