@@ -227,7 +227,6 @@ def _require_inputs(
     q, k, v = require_tokens("q", q, layout), require_tokens("k", k, layout), require_tokens("v", v, layout)
     if mask is not None and (mask._pins or isinstance(mask, Deferred)):
         mask = mask._evaluated(Shape.of(q, k), layout, q.device)
-    parts: tuple[list[Tensor], str, list[int]]
     parts = ([], "", []) if mask is None else (list(mask.tensors), mask.program, list(mask.ints))
-    settings = list(layout.offsets), scale, deterministic, backend
-    return Inputs(q, k, v, list(layout.cu_seqlens), *parts, *settings, require_terms(q, layout, *terms))
+    held = require_terms(q, layout, *terms)
+    return Inputs(q, k, v, list(layout.cu_seqlens), *parts, list(layout.offsets), scale, deterministic, backend, held)
