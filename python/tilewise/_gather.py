@@ -31,7 +31,7 @@ class _Worthwhile(NamedTuple):
 
 
 # A dense mask may be mere padding, where the gather gains nothing. From these sizes on it also costs little.
-_DENSE_ON_CPU = _Worthwhile(rows_per_key=1 << 11, scores=1 << 25)
+_DENSE_ON_CPU = _Worthwhile(rows_per_key=1 << 12, scores=1 << 26)
 _DENSE_ON_GPU = _Worthwhile(rows_per_key=1 << 14, scores=1 << 33)
 
 

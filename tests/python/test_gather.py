@@ -285,7 +285,7 @@ def test_decoding_copies_about_k_keys(target, gathered):
 
 @on(CPU)
 def test_a_dense_mask_of_keys_is_gathered_where_that_pays(target, gathered):
-    size = Size(4096, 4096, batch=1, heads=2, kv_heads=1)
+    size = Size(4096, 4096, batch=1, heads=4, kv_heads=1)
     (q, k, v, *_), keep = target.inputs(size, 8), torch.arange(size.keys).view(1, 1, 1, -1) % 16 == 0
     target.attend(q[:, :1000], k, v, keep)
     assert not gathered
