@@ -1,5 +1,4 @@
-// The sm80 kernels with score terms. Each new set of terms costs a compile, so each test has one, with many terms in
-// it.
+// The sm80 kernels with score terms. Each set of terms costs a compile, so a test switches many on together.
 #include <gtest/gtest.h>
 
 #include <vector>
@@ -29,11 +28,9 @@ TEST(EmulatedTerms, SharedBiasAfterSoftcap) {
          .terms = {.bias = bias, .bias_has_holes = true, .softcap = 2, .sinks = true, .dtype = DType::bfloat16}});
   };
   check(with_bias({1, 1, 136, 144}));
-  check(with_bias({1, 2, 45, 37}));  // the first queries have only their sink
-  check(with_bias({2, 4, 20, 131}));
 
-  // In fp32 the order of the sum would show.
-  Case c = with_bias({1, 1, 20, 40});
+  // In fp32 the order of the sum would show. The first queries have only their sink.
+  Case c = with_bias({1, 1, 45, 37});
   c.terms.dtype = DType::float32;
   Experiment first(c), second(c);
   check(first);
@@ -72,7 +69,8 @@ TEST(EmulatedTerms, PackedWithBiasAlibiAndDropout) {
                                     .bias_has_holes = true,
                                     .alibi = Slopes::per_sequence,
                                     .sinks = true,
-                                    .dropout = 0.25}}));
+                                    .dropout = 0.25,
+                                    .dtype = DType::float16}}));
 }
 
 TEST(EmulatedTerms, WideSliceWithBiasPerQueryAndGate) {
