@@ -29,25 +29,28 @@ static_assert(sizeof(Shared) <= Variant::kSharedBytes);
 // fragments share each branch, and so hide each other's latencies.
 TILEWISE_INLINE bool weigh(Scores (&scores)[kFragments], PackedFragment<kKeys> (&weights)[kFragments],
                            Softmax (&softmax)[kFragments], Fragment<kValueDim> (&out)[kFragments],
-                           const ForwardParams& params, const TileTerms& terms, int first_row) {
+                           const ForwardParams& params, const TileTerms& terms, int first_row, SkipCounter& counter) {
   Softmax::Move moves[kFragments];
-  bool moved = false, has_huge_pivot = false, matters = false;
+  bool moved = false, has_huge_pivot = false, matters = false, sees_keys = false;
   for_each_fragment([&](int i) {
     NegligibleGrowth negligible;
     if constexpr (kTerms.skips) negligible = {softmax[i], terms, first_row + i * kWarpRows};
-    moves[i] = softmax[i].follow(scores[i], params.scale);
+    moves[i] = softmax[i].follow(Largest::of(scores[i]), params.scale);
     moved |= moves[i].moved;
     has_huge_pivot |= moves[i].has_huge_pivot();
     matters |= !negligible.covers(moves[i]);
+    sees_keys |= negligible.sees_keys(moves[i]);
   });
   if (any_lane(has_huge_pivot)) for_each_fragment([&](int i) { softmax[i].subtract_huge_pivots(scores[i], moves[i]); });
   const auto rescale = [&] {
     if (any_lane(moved)) for_each_fragment([&](int i) { out[i].scale_rows(moves[i].rescale); });
   };
   if (kTerms.skips && !any_lane(matters)) {
+    counter.count_skipped(sees_keys);
     rescale();
     return false;
   }
+  counter.count_kept();
   // The compiler spreads exponentials among the products that follow, unless a branch lies between. That takes
   // registers, and where there are none it costs more than it gains.
   constexpr bool kHasSpareRegisters = kFragments * (kKeys + kValueDim) / 2 < 192;
@@ -111,9 +114,9 @@ extern "C" __global__ __launch_bounds__(kComputingThreads, Variant::kResidentBlo
       for_each_fragment([&](int i) { bitmap.hide(scores[i], first_row % kBitmapRows + i * kWarpRows, -infinity()); });
     }
     PackedFragment<kKeys> weights[kFragments];
-    const bool matters = weigh(scores, weights, softmax, out, params, shared.terms, first_row);
-    if (matters) add_product(out, weights, shared.v.columns());
-    if constexpr (kTerms.skips) counter.count(first_row <= shared.terms.last_query, !matters);
+    if (weigh(scores, weights, softmax, out, params, shared.terms, first_row, counter)) {
+      add_product(out, weights, shared.v.columns());
+    }
   }
   finish_copies();
   if constexpr (kTerms.skips) counter.report(params.skip_counts);

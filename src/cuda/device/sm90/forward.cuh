@@ -56,11 +56,12 @@ class Loader {
 };
 
 // A bias then has the wait for the turn and for Q K^T in which to arrive.
-constexpr bool kFetchesBiasEarly = kValueDim / 2 + kKeys * 3 / 4 + ElementBias::kRegisters <= 192;
+constexpr bool kFetchesBiasEarly = kFetchesBias && kValueDim / 2 + kKeys * 3 / 4 + ElementBias::kRegisters <= 192;
 
 TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
   const int warp = warp_index() - kWarpgroup / kWarp;
   const int group = warp / 4;
+  const int first_row = warp * kWarpRows;
   const NamedBarrier own_turn{1 + group, 2 * kWarpgroup};
   const NamedBarrier next_turn{1 + (group + 1) % kGroups, 2 * kWarpgroup};
   if (group == kGroups - 1) next_turn.arrive();
@@ -80,9 +81,8 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
   for (u32 turn = 0;; ++turn) {
     if (flags.first()) shared.q_turns.wait(++strip);
 
-    const TileTerms& terms = shared.visits.wait_for_terms(turn);
     ElementBias bias;
-    if constexpr (kFetchesBias && kFetchesBiasEarly) bias.fetch(params.terms.bias, terms, warp * kWarpRows);
+    if constexpr (kFetchesBiasEarly) bias.fetch(params.terms.bias, shared.visits.wait_for_terms(turn), first_row);
 
     // ---- Both products, in this warpgroup's turn
     Scores scores;
@@ -96,42 +96,49 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
       start_adding_product<Element>(out, weights, shared.v[turn].columns());
     }
     next_turn.arrive();
+    const TileTerms& terms = shared.visits.wait_for_terms(turn);
     shared.read_bias(turn, bias, warp);
     NegligibleGrowth negligible;
-    if (kTerms.skips && !flags.first()) negligible = {softmax, terms, warp * kWarpRows};
+    if (kTerms.skips && !flags.first()) negligible = {softmax, terms, first_row};
 
     // ---- Softmax, while P V runs
     finish_products<1>(scores);
     shared.k_turns.release_for_warp(turn);
     if (flags.last()) shared.q_turns.release_for_warp(strip);
-    if constexpr (kFetchesBias && !kFetchesBiasEarly) bias.fetch(params.terms.bias, terms, warp * kWarpRows);
-    products_to_scores(scores, params.terms, terms, bias, warp * kWarpRows);
-    if (flags.partial()) shared.visits.wait_for_bitmap(turn).hide(scores, warp * kWarpRows, -infinity());
+    if constexpr (kFetchesBias && !kFetchesBiasEarly) bias.fetch(params.terms.bias, terms, first_row);
+    const auto largest_score = [&](bool partial) {
+      products_to_scores(scores, params.terms, terms, bias, first_row);
+      if (partial) shared.visits.wait_for_bitmap(turn).hide(scores, first_row, -infinity());
+      return Largest::of(scores);
+    };
+    // With no branch between them, the terms and the search for the largest fill each other's gaps.
+    const Largest largest = !kTerms.changes_scores() ? largest_score(flags.partial())
+                            : flags.partial()        ? largest_score(true)
+                                                     : largest_score(false);
     const Softmax earlier = softmax;
     if (flags.first()) softmax = {};
-    Softmax::Move move = softmax.follow(scores, params.scale);
+    Softmax::Move move = softmax.follow(largest, params.scale);
+    const bool moved = any_lane(move.moved);
     const bool skips = kTerms.skips && !any_lane(!negligible.covers(move));
-    if (!skips) {
+    if constexpr (kTerms.skips) shared.votes[group][turn].cast(warp % 4, skips);
+
+    // ptxas hoists the wait for P V to the top of its basic block. Waiting for the next K first starts a new block.
+    const auto finish_pv = [&] {
+      if (!flags.stop()) shared.k_turns.wait(turn + 1);
+      finish_products<0>(out, weights);
+      shared.v_turns.release_for_warp(turn);
+    };
+    if constexpr (kTerms.skips) finish_pv();  // or the branch would keep the packing from among the exponentials
+ if (skips) {
+ counter.count_skipped(negligible.sees_keys(move));
+      weights = {};
+    } else {
+      if (!flags.empty()) counter.count_kept();
       if (any_lane(move.has_huge_pivot())) softmax.subtract_huge_pivots(scores, move);
       softmax.weigh(scores, params.scale, move);
-      drop_out(scores, params.terms, terms, warp * kWarpRows);
-    }
-    if constexpr (kTerms.skips) {
-      shared.votes[group][turn].cast(warp % 4, skips);
-      counter.count(!flags.empty() && warp * kWarpRows <= terms.last_query, skips);
-    }
-    const bool moved = any_lane(move.moved);
-    pin(scores);
-
-    // ptxas hoists the wait for P V to the top of its basic block. Waiting for the next K here starts a new block, and
-    // so keeps it below the softmax.
-    if (!flags.stop()) shared.k_turns.wait(turn + 1);
-    finish_products<0>(out, weights);
-    shared.v_turns.release_for_warp(turn);
-    if (skips) {
-      weights = {};
-      pin(weights);  // or they are cleared in any case
-    } else {
+      drop_out(scores, params.terms, terms, first_row);
+      pin(scores);
+ if constexpr (!kTerms.skips) finish_pv();
       weights = pack<Element>(scores);
     }
 
@@ -140,7 +147,7 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
       OutputSums sums{earlier, out};
       end_share(params, sums, part, warp, rows);
       const Visit visit = shared.visits.visit(turn, params.tiles);
-      rows = rows_from(visit.slice, kQueryTiling, visit.query + warp * kWarpRows, visit.slice.head);
+      rows = rows_from(visit.slice, kQueryTiling, visit.query + first_row, visit.slice.head);
       part = visit.part;
       out = {};
     } else if (moved) {

@@ -24,6 +24,12 @@ class NegligibleGrowth {
     return !(move.growth[0] > below_[0]) && !(move.growth[1] > below_[1]);
   }
 
+  // Whether there is anything to skip.
+  TILEWISE_INLINE bool sees_keys(const Softmax::Move& move) const {
+    const auto sees = [&](int half) { return below_[half] != infinity() && move.growth[half] > -infinity(); };
+    return sees(0) || sees(1);
+  }
+
  private:
   float below_[2] = {-infinity(), -infinity()};
 };
@@ -59,9 +65,13 @@ class alignas(Warps) Votes {
 struct SkipCounter {
   u32 tested = 0, skipped = 0;
 
-  TILEWISE_INLINE void count(bool has_rows, bool skips) {
-    tested += has_rows;
-    skipped += has_rows && skips;
+  TILEWISE_INLINE void count_kept() { ++tested; }
+
+  // What the mask hides anyway is not the threshold's doing.
+  TILEWISE_INLINE void count_skipped(bool lane_sees_keys) {
+    const bool counts = any_lane(lane_sees_keys);
+    tested += counts;
+    skipped += counts;
   }
 
   TILEWISE_INLINE void report(u64* counts) const {

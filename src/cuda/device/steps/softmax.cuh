@@ -10,6 +10,21 @@ namespace tilewise::cuda {
 // Beyond this size that would show, so such rows subtract the pivot first.
 TILEWISE_INLINE bool is_huge(float scaled_pivot) { return fabsf(scaled_pivot) > 1024; }
 
+// Of a lane's own scores in each of its two rows.
+struct Largest {
+  float of_row[2];
+
+  template <int Columns>
+  TILEWISE_INLINE static Largest of(Fragment<Columns>& scores) {
+    float chains[2][2];  // two a row, for latency
+    scores.for_each([&](float x, int half, int column) {
+      float& chain = chains[half][column % 2];
+      chain = column < 2 ? x : fmaxf(chain, x);
+    });
+    return {{fmaxf(chains[0][0], chains[0][1]), fmaxf(chains[1][0], chains[1][1])}};
+  }
+};
+
 // The state of a lane's two rows.
 class Softmax {
   // The pivot follows the maximum only once that outgrows it by a factor of 2^8, so most steps leave the output alone.
@@ -28,19 +43,12 @@ class Softmax {
 
   // A tile goes through `follow`, `subtract_huge_pivots` if there are any, and `weigh`. That turns its scores into
   // weights relative to the pivots.
-  template <int Columns>
-  TILEWISE_INLINE Move follow(Fragment<Columns>& scores, Scale scale) {
-    float largest[2][2] = {{-infinity(), -infinity()}, {-infinity(), -infinity()}};  // two chains a row, for latency
-    scores.for_each([&](float x, int half, int column) {
-      float& chain = largest[half][column % 2];
-      chain = column < 2 ? x : fmaxf(chain, x);
-    });
-
+  TILEWISE_INLINE Move follow(Largest largest, Scale scale) {
     Move move{};
     auto& [rescale, shift, growth, moved] = move;
     TILEWISE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      float maximum = fmaxf(largest[half][0], largest[half][1]);
+      float maximum = largest.of_row[half];
       maximum = fmaxf(maximum, from_partner(maximum, 1));
       maximum = fmaxf(maximum, from_partner(maximum, 2));
       growth[half] = (maximum - pivot_[half]) * scale.log2;

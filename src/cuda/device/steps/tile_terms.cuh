@@ -105,16 +105,21 @@ class alignas(16) TileTerms {
 
  private:
   template <TokenTermsLayout::Array Of>
+  static constexpr bool kIsOfRows = Of.of_keys == Variant::kBackward;
+
+  // Of every 16 columns, a lane's four lie together.
+  template <TokenTermsLayout::Array Of>
   TILEWISE_INLINE void set(int token, u32 word) {
-    if (token < Of.size) words_[Of.first + token] = word;
+    const int place = kIsOfRows<Of> ? token : (token & ~14) | (token & 6) << 1 | (token & 8) >> 2;
+    if (token < Of.size) words_[Of.first + place] = word;
   }
 
   template <TokenTermsLayout::Array Of>
   TILEWISE_INLINE u32 get(Place at) const {
     if constexpr (Of.size == 0) return 0;
-    if constexpr (Of.of_keys == Variant::kBackward) return words_[Of.first + at.row()];
-    const uint2 pair = reinterpret_cast<const uint2*>(words_ + Of.first + lane_column())[at.column / 2];
-    return at.column % 2 == 0 ? pair.x : pair.y;
+    if constexpr (kIsOfRows<Of>) return words_[Of.first + at.row()];
+    const uint4 four = reinterpret_cast<const uint4*>(words_ + Of.first)[at.column / 16 * 4 + lane_index() % 4];
+    return at.column % 16 < 8 ? (at.column % 2 == 0 ? four.x : four.y) : (at.column % 2 == 0 ? four.z : four.w);
   }
 
   alignas(16) u32 words_[max(1, kLayout.words)];
