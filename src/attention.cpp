@@ -115,6 +115,11 @@ void backward(const Problem& problem, const Outputs& outputs, const Gradients& g
   run({problem, outputs, &gradients}, resources);
 }
 
+void find_evictions(const mask::Evictions& job, Device device, const Resources& resources) {
+  if (const auto reason = refusal(device)) throw UnsupportedError(*reason);
+  if (job.size() > 0) backend_of(device).evict(job, device, resources);
+}
+
 std::size_t plan_bytes(const Problem& problem) {
   Arena counter;
   mask::lay_out_analysis(problem.mask(), problem.shape(), problem.layout(), tile_shapes(problem), counter);

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/arena.h"
+#include "mask/evictions.h"
 #include "mask/plan.h"
 #include "tilewise/attention.h"
 
@@ -30,6 +31,8 @@ class Backend {
   // Fills a contiguous tensor with zeros.
   virtual void clear(const Tensor& tensor, const Resources& resources) const = 0;
 
+  virtual void evict(const mask::Evictions& job, Device device, const Resources& resources) const = 0;
+
   // One stored plan, or the two of an analysis.
   virtual void build(std::span<const mask::Plan> plans, Device device, const Resources& resources) const = 0;
 
@@ -37,6 +40,9 @@ class Backend {
   virtual void reserve(const Call& call, const mask::Plan& plan, int threads, Arena& workspace) const = 0;
   virtual void run(const Call& call, const mask::Plan& plan, Arena& workspace, const Resources& resources) const = 0;
 };
+
+// For a front end, which ranks the keys with its own sort. The arrays are trusted, so this is not public.
+void find_evictions(const mask::Evictions& job, Device device, const Resources& resources);
 
 namespace cpu {
 const Backend& backend();

@@ -44,4 +44,17 @@ class HostMask:
     def tiles(self, batch: int, head: int, /) -> bytes:
         """Five int32 for each visited tile: first query, queries, first key, keys, and whether it is partial."""
 
+def find_evictions(
+    by_rank: Tensor,
+    run_begins: Tensor | None,
+    run_ends: Tensor | None,
+    k: int,
+    ends: Tensor,
+    allocate: _Allocate,
+    stream: int,
+    threads: int,
+    /,
+) -> None:
+    """Contiguous [B, E, S], int64 but for `ends`, and not checked; see src/mask/evictions.h."""
+
 def cuda_refusal(index: int, /) -> str | None: ...

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "core/parallel.h"
 #include "core/text.h"
 #include "cpu/isa.h"
 #include "cpu/passes.h"
@@ -30,6 +31,13 @@ class CpuBackend final : public Backend {
 
   void clear(const Tensor& tensor, const Resources& /*resources*/) const override {
     std::memset(tensor.data, 0, tensor.elements() * size_of(tensor.dtype));
+  }
+
+  void evict(const mask::Evictions& job, Device /*device*/, const Resources& resources) const override {
+    parallel_for(job.rows, resources.threads, [&](i64 row, int /*thread*/) {
+      for (int key = 0; key < job.keys; ++key) job.prepare(row * job.keys + key);
+      job.walk(row, {0, job.keys});
+    });
   }
 
   void build(std::span<const mask::Plan> plans, Device /*device*/, const Resources& resources) const override {

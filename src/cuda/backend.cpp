@@ -51,6 +51,10 @@ class CudaBackend final : public Backend {
     Stream(tensor.device.index, resources.stream).zero(tensor.data, tensor.elements() * size_of(tensor.dtype));
   }
 
+  void evict(const mask::Evictions& job, Device device, const Resources& resources) const override {
+    launch_evictions(job, Stream(device.index, resources.stream));
+  }
+
   void build(std::span<const mask::Plan> plans, Device device, const Resources& resources) const override {
     build_plans(plans, Stream(device.index, resources.stream));
   }

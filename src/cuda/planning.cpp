@@ -1,5 +1,7 @@
 #include "cuda/planning.h"
 
+#include <cmath>
+
 #include "cuda/device/params.h"
 #include "cuda/module.h"
 #include "cuda/variant.h"
@@ -24,6 +26,14 @@ void build_plans(std::span<const mask::Plan> plans, const Stream& stream) {
   }
   module.launch("classify_tiles", {maps.stored_strips(), kHelperThreads}, &maps, program.leaves.data());
   module.launch("order_strips", warp_per(maps.stored_strips()), &maps);
+}
+
+void launch_evictions(const mask::Evictions& job, const Stream& stream) {
+  // Finding where a segment stands may take a look at every rank, so there must not be too many.
+  const int segment = round_up(static_cast<int>(std::sqrt(job.keys)), kWarp);
+  const Module module(stream, evictions_source());
+  module.launch("rank_keys", warp_per(ceil_div<i64>(job.size(), kWarp)), &job);
+  module.launch("evict_keys", warp_per(job.rows * ceil_div(job.keys, segment)), &job, &segment);
 }
 
 }  // namespace tilewise::cuda

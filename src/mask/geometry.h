@@ -50,6 +50,9 @@ struct Alone {
 
   TILEWISE_INLINE static int rank() { return 0; }
 
+  // A bit for each rank.
+  TILEWISE_INLINE static u32 ballot(bool condition) { return condition ? 1 : 0; }
+
   template <class T, class Combine>
   TILEWISE_INLINE static T reduce(T value, Combine /*combine*/) {
     return value;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend.h"
 #include "python/convert.h"
 #include "tilewise/survey.h"
 
@@ -84,6 +85,25 @@ nb::tuple run_plan(const Problem& problem, const nb::callable& allocate, std::ui
   });
   const auto [forward, backward] = analysis.tiles;
   return nb::make_tuple(storage, nb::make_tuple(forward.queries, forward.keys, backward.queries, backward.keys));
+}
+
+void run_evictions(nb::handle by_rank, nb::handle run_begins, nb::handle run_ends, int k, nb::handle ends,
+                   const nb::callable& allocate, std::uintptr_t stream, int threads) {
+  const Tensor result = to_tensor("ends", ends);
+  const auto integers = [](nb::handle tensor) {
+    return tensor.is_none() ? nullptr : static_cast<const i64*>(to_tensor("ranking", tensor).data);
+  };
+  mask::Evictions job{.by_rank = integers(by_rank),
+                      .run_begins = integers(run_begins),
+                      .run_ends = integers(run_ends),
+                      .ends = static_cast<int*>(result.data),
+                      .rows = result.shape[0] * result.shape[1],
+                      .keys = static_cast<int>(result.shape[2]),
+                      .k = k};
+  with_workspace(job.size() * sizeof(int), allocate, stream, threads, [&](const Resources& resources) {
+    job.ranks = static_cast<int*>(resources.workspace);
+    find_evictions(job, result.device, resources);
+  });
 }
 
 // A mask without a call, with its tensors on the CPU.
@@ -164,6 +184,8 @@ void define(nb::module_& module) {
       .def("density", &HostMask::density)
       .def("tiles", &HostMask::tiles);
 
+  module.def("find_evictions", run_evictions, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg(), nb::arg());
   module.def("cuda_refusal", [](int index) { return refusal(Device{Device::Kind::cuda, index}); });
 }
 

@@ -23,6 +23,18 @@ def plan(call: Call) -> tuple[Tensor, tuple[int, ...]]:
     return call.problem.plan(*_resources(call.q))
 
 
+def evictions(by_rank: Tensor, runs: tuple[Tensor, Tensor] | None, k: int) -> Tensor:
+    """Where each key drops out of the k best of its run so far, or 0. A device without kernels waits for the CPU."""
+    if by_rank.is_meta:
+        return torch.empty_like(by_rank, dtype=torch.int32)
+    if not (by_rank.is_cpu or (by_rank.is_cuda and _core.cuda_refusal(by_rank.get_device()) is None)):
+        return evictions(by_rank.cpu(), runs and (runs[0].cpu(), runs[1].cpu()), k).to(by_rank.device)
+    by_rank, ends = by_rank.contiguous(), by_rank.new_empty(by_rank.shape, dtype=torch.int32)
+    run_begins, run_ends = (None, None) if runs is None else (runs[0].contiguous(), runs[1].contiguous())
+    _core.find_evictions(by_rank, run_begins, run_ends, k, ends, *_resources(by_rank))
+    return ends
+
+
 class NativeBackend:
     def __init__(self, device_type: str) -> None:
         self._device_type = device_type

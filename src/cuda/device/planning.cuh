@@ -1,46 +1,9 @@
 // Builds a stored plan in three launches. mask/plan.cpp builds the same ones on the CPU.
 #pragma once
 
-#include "cuda/device/ptx/warp.cuh"
+#include "cuda/device/warp_team.cuh"
 
 namespace tilewise::cuda {
-
-// A warp as a team; see mask::Alone.
-struct WarpTeam {
-  static constexpr int kSize = kWarp;
-
-  TILEWISE_INLINE static int rank() { return lane_index(); }
-
-  template <class T, class Combine>
-  TILEWISE_INLINE static T reduce(T value, Combine combine) {
-    TILEWISE_UNROLL
-    for (int distance = 1; distance < kWarp; distance *= 2) value = combine(value, from_rank(value, rank() ^ distance));
-    return value;
-  }
-
-  template <class T, class Combine>
-  TILEWISE_INLINE static T scan(T value, Combine combine) {
-    TILEWISE_UNROLL
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      const T earlier = from_rank(value, rank() - distance);
-      if (rank() >= distance) value = combine(earlier, value);
-    }
-    return value;
-  }
-
-  template <class T>
-  TILEWISE_INLINE static T from_rank(T value, int other) {
-    u32 words[ceil_div(sizeof(T), sizeof(u32))] = {};
-    memcpy(words, &value, sizeof(T));
-    for (u32& word : words) word = from_lane(word, other);
-    memcpy(&value, words, sizeof(T));
-    return value;
-  }
-};
-
-constexpr int kWarps = kHelperThreads / kWarp;
-
-TILEWISE_INLINE i64 warp_in_grid() { return i64{blockIdx.x} * kWarps + warp_index(); }
 
 extern "C" __global__ __launch_bounds__(kHelperThreads, 1) void digest_tensors(
     const __grid_constant__ TileMaps maps, const __grid_constant__ Variant::Program program) {

@@ -1,0 +1,46 @@
+// How the steps that the CPU shares with the GPU are spread over a grid.
+#pragma once
+
+#include "cuda/device/ptx/warp.cuh"
+
+namespace tilewise::cuda {
+
+// A warp as a team; see mask::Alone.
+struct WarpTeam {
+  static constexpr int kSize = kWarp;
+
+  TILEWISE_INLINE static int rank() { return lane_index(); }
+  TILEWISE_INLINE static u32 ballot(bool condition) { return lanes_where(condition); }
+
+  template <class T, class Combine>
+  TILEWISE_INLINE static T reduce(T value, Combine combine) {
+    TILEWISE_UNROLL
+    for (int distance = 1; distance < kWarp; distance *= 2) value = combine(value, from_rank(value, rank() ^ distance));
+    return value;
+  }
+
+  template <class T, class Combine>
+  TILEWISE_INLINE static T scan(T value, Combine combine) {
+    TILEWISE_UNROLL
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      const T earlier = from_rank(value, rank() - distance);
+      if (rank() >= distance) value = combine(earlier, value);
+    }
+    return value;
+  }
+
+  template <class T>
+  TILEWISE_INLINE static T from_rank(T value, int other) {
+    u32 words[ceil_div(sizeof(T), sizeof(u32))] = {};
+    memcpy(words, &value, sizeof(T));
+    for (u32& word : words) word = from_lane(word, other);
+    memcpy(&value, words, sizeof(T));
+    return value;
+  }
+};
+
+constexpr int kWarps = kHelperThreads / kWarp;
+
+TILEWISE_INLINE i64 warp_in_grid() { return i64{blockIdx.x} * kWarps + warp_index(); }
+
+}  // namespace tilewise::cuda
