@@ -49,12 +49,12 @@ def find_evictions(
     run_begins: Tensor | None,
     run_ends: Tensor | None,
     k: int,
-    ends: Tensor,
+    found: Tensor,
     allocate: _Allocate,
     stream: int,
     threads: int,
     /,
 ) -> None:
-    """Contiguous [B, E, S], int64 but for `ends`, and not checked; see src/mask/evictions.h."""
+    """From int64 [B, E, S] to int32 ends and ranks [2, B, E, S]. All contiguous, none checked."""
 
 def cuda_refusal(index: int, /) -> str | None: ...

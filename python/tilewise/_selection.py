@@ -17,6 +17,7 @@ class Stays(NamedTuple):
 
     begin: Tensor
     end: Tensor
+    rank: Tensor  # from 0; the keys of earlier runs come first
 
 
 def best_first(scores: Tensor) -> Tensor:
@@ -37,8 +38,9 @@ def select(scores: Tensor, k: int, causal: bool, runs: Tensor | None) -> Stays:
         by_rank = by_rank.gather(2, runs.gather(2, by_rank).sort(dim=2, stable=True).indices)
     is_eligible = scores != -math.inf
     if causal:
-        return Stays(position, native.evictions(by_rank, bounds, k) * is_eligible)
+        ends, rank = native.evictions(by_rank, bounds, k)
+        return Stays(position, ends * is_eligible, rank)
 
     run_begin, run_end = bounds or (torch.zeros_like(position), keys)
     rank = torch.empty_like(by_rank).scatter_(2, by_rank, position)
-    return Stays(run_begin, ((rank < run_begin + k) & is_eligible) * run_end)
+    return Stays(run_begin, ((rank < run_begin + k) & is_eligible) * run_end, rank)

@@ -12,7 +12,7 @@ namespace tilewise::mask {
 struct Evictions {
   const i64* by_rank;                // each row's positions, best first
   const i64 *run_begins, *run_ends;  // of each key; null if a row is one run
-  int* ranks;                        // scratch
+  int* ranks;                        // the inverse of by_rank
   int* ends;                         // the key that pushes this one out, or its run's end; 0 if it never gets in
   i64 rows;
   int keys, k;

@@ -87,23 +87,23 @@ nb::tuple run_plan(const Problem& problem, const nb::callable& allocate, std::ui
   return nb::make_tuple(storage, nb::make_tuple(forward.queries, forward.keys, backward.queries, backward.keys));
 }
 
-void run_evictions(nb::handle by_rank, nb::handle run_begins, nb::handle run_ends, int k, nb::handle ends,
+void run_evictions(nb::handle by_rank, nb::handle run_begins, nb::handle run_ends, int k, nb::handle found,
                    const nb::callable& allocate, std::uintptr_t stream, int threads) {
-  const Tensor result = to_tensor("ends", ends);
+  const Tensor result = to_tensor("found", found);
   const auto integers = [](nb::handle tensor) {
     return tensor.is_none() ? nullptr : static_cast<const i64*>(to_tensor("ranking", tensor).data);
   };
-  mask::Evictions job{.by_rank = integers(by_rank),
-                      .run_begins = integers(run_begins),
-                      .run_ends = integers(run_ends),
-                      .ends = static_cast<int*>(result.data),
-                      .rows = result.shape[0] * result.shape[1],
-                      .keys = static_cast<int>(result.shape[2]),
-                      .k = k};
-  with_workspace(job.size() * sizeof(int), allocate, stream, threads, [&](const Resources& resources) {
-    job.ranks = static_cast<int*>(resources.workspace);
-    find_evictions(job, result.device, resources);
-  });
+  int* const ends = static_cast<int*>(result.data);
+  const mask::Evictions job{.by_rank = integers(by_rank),
+                            .run_begins = integers(run_begins),
+                            .run_ends = integers(run_ends),
+                            .ranks = ends + result.elements() / 2,
+                            .ends = ends,
+                            .rows = result.shape[1] * result.shape[2],
+                            .keys = static_cast<int>(result.shape[3]),
+                            .k = k};
+  with_workspace(0, allocate, stream, threads,
+                 [&](const Resources& resources) { find_evictions(job, result.device, resources); });
 }
 
 // A mask without a call, with its tensors on the CPU.

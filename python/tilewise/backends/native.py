@@ -24,15 +24,17 @@ def plan(call: Call) -> tuple[Tensor, tuple[int, ...]]:
 
 
 def evictions(by_rank: Tensor, runs: tuple[Tensor, Tensor] | None, k: int) -> Tensor:
-    """Where each key drops out of the k best of its run so far, or 0. A device without kernels waits for the CPU."""
-    if by_rank.is_meta:
-        return torch.empty_like(by_rank, dtype=torch.int32)
-    if not (by_rank.is_cpu or (by_rank.is_cuda and _core.cuda_refusal(by_rank.get_device()) is None)):
-        return evictions(by_rank.cpu(), runs and (runs[0].cpu(), runs[1].cpu()), k).to(by_rank.device)
-    by_rank, ends = by_rank.contiguous(), by_rank.new_empty(by_rank.shape, dtype=torch.int32)
-    run_begins, run_ends = (None, None) if runs is None else (runs[0].contiguous(), runs[1].contiguous())
-    _core.find_evictions(by_rank, run_begins, run_ends, k, ends, *_resources(by_rank))
-    return ends
+    """[2, B, E, S]: where each key drops out of the k best of its run so far, or 0 if it never gets in; and its rank.
+
+    A device without kernels waits for the CPU.
+    """
+    found = by_rank.new_empty((2, *by_rank.shape), dtype=torch.int32)
+    if by_rank.is_cpu or (by_rank.is_cuda and _core.cuda_refusal(by_rank.get_device()) is None):
+        begins, ends = (None, None) if runs is None else (runs[0].contiguous(), runs[1].contiguous())
+        _core.find_evictions(by_rank.contiguous(), begins, ends, k, found, *_resources(by_rank))
+    elif not by_rank.is_meta:
+        found.copy_(evictions(by_rank.cpu(), runs and (runs[0].cpu(), runs[1].cpu()), k))
+    return found
 
 
 class NativeBackend:
