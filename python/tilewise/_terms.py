@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tilewise._arguments import require_int, require_number, require_tensor, wrong_type
 from tilewise._layout import Layout
@@ -107,6 +108,8 @@ def _require_slopes(value: object) -> Tensor:
         raise ValueError(
             "alibi_slopes requires a gradient; expected constants: detach them, or learn them through `bias`"
         )
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(slopes).tangent is not None:
+        raise NotImplementedError("tilewise.attention has no forward-mode derivative")
     return slopes
 
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import tilewise as tw
 
@@ -88,6 +89,14 @@ def test_a_bad_term(bad, error, message):
 def test_slopes_may_be_parameters_where_nothing_is_differentiated():
     with torch.no_grad():
         assert tw.attention(Q, K, K + 1, alibi_slopes=floats(6, requires_grad=True)).allclose(Q + 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "term"), [("bias", floats(1, 1, 5, 7)), ("sinks", floats(6)), ("alibi_slopes", floats(6))]
+)
+def test_a_tangent_of_a_term_is_an_error(name, term):
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        tw.attention(Q, K, K, **{name: forward_ad.make_dual(term, term + 1)})
 
 
 def test_attention_backward_needs_the_seed():
