@@ -3,7 +3,7 @@
 # PyTorch loads first, so that the core shares its OpenMP threads and its NVRTC.
 import torch as _torch  # noqa: F401
 
-from tilewise import nn
+from tilewise import nn as nn  # not in __all__, where `import *` would hide torch.nn
 from tilewise._core import UnsupportedError
 from tilewise._mask import Mask
 from tilewise._terms import Gate
@@ -44,7 +44,6 @@ __all__ = [
     "from_function",
     "head_windows",
     "merge",
-    "nn",
     "partition_windows",
     "plan",
     "prefix",

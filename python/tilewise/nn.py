@@ -83,11 +83,14 @@ class DynamicMaskAttention(torch.nn.Module):
         if require_tensor("v", v).dim() not in (3, 4) or v.shape[-2:] != (self.kv_heads, self.value_dim):
             heads = f"{self.kv_heads}, {self.value_dim}"
             raise ValueError(f"v has shape {list(v.shape)}; expected [B, Sk, {heads}] or, packed, [total, {heads}]")
+        if not v.is_floating_point():
+            raise wrong_type("v", v, "floats")
         joined, sums = (v if v.dim() == 4 else v[None]).flatten(2), dtype_of_sums(v.dtype)
 
         def computed_in(dtype: torch.dtype) -> Tensor:
             projected = linear(joined.to(dtype), self.proj.weight.to(dtype), self.proj.bias.to(dtype))
-            return (self.A.to(dtype)[:, None] * softplus(projected.mT.contiguous())).to(sums)
+            wide = dtype_of_sums(dtype)  # a score may be too large for float16
+            return (self.A.to(wide)[:, None] * softplus(projected.mT.contiguous().to(wide))).to(sums)
 
         # How a product rounds depends on its number of rows. Rounded from float64, equal values still tie, whether
         # they came in a prefill or one by one. The gradient needs no such care, and so no wide copy is kept for it.

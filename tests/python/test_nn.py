@@ -93,6 +93,7 @@ def test_bad_arguments_leave_the_cache_as_it_was(target):
     held = cache.held
     for changes, error, message in [
         ({"v": v[..., :5]}, ValueError, r"v has shape \[2, 60, 2, 5\]; expected \[B, Sk, 2, 24\]"),
+        ({"v": v.long()}, TypeError, "v is a torch.int64 tensor; expected floats"),
         ({"k": k[:1]}, ValueError, r"k, to follow the cache, has shape \[1, 60, 2, 24\]; expected \[2, 60, 2, 24\]"),
         ({"k": k[:, :5], "v": v[:, :5]}, ValueError, "q has 60 tokens and k 5"),
         ({"q": q[..., :5]}, ValueError, "k has shape"),
@@ -105,3 +106,15 @@ def test_bad_arguments_leave_the_cache_as_it_was(target):
     assert (cache.length, cache.held is held) == (60, True)
     with pytest.raises(ValueError, match="budget is 0; expected 1 or more"):
         tw.nn.DynamicMaskAttention(2, 8, 0)
+
+
+def test_training_scores_may_exceed_the_range_of_float16():
+    layer, v = tw.nn.DynamicMaskAttention(1, 1, BUDGET, dtype=torch.float16), torch.full((1, 1, 1, 1), 2.0**14).half()
+    layer.load_state_dict({"A": torch.tensor([8.0]), "proj.weight": torch.ones(1, 1), "proj.bias": torch.zeros(1)})
+    assert layer.scores(v).item() == 2.0**17
+
+
+def test_importing_everything_leaves_torch_nn_in_place():
+    names = {"nn": torch.nn}
+    exec("from tilewise import *", names)
+    assert names["nn"] is torch.nn
