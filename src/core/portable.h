@@ -64,14 +64,6 @@ TILEWISE_INLINE u32 bits_from(int position) {
 #endif
 }
 
-TILEWISE_INLINE int count_bits(u32 bits) {
-#ifdef __CUDACC_RTC__
-  return __popc(bits);
-#else
-  return __builtin_popcount(bits);
-#endif
-}
-
 TILEWISE_INLINE int bit_width(u32 x) {
 #ifdef __CUDACC_RTC__
   return 32 - __clz(x);

@@ -75,11 +75,11 @@ struct Evictions {
       TILEWISE_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         u32 found = Team::ballot(is_before[i]);
-        if (count_bits(found) >= missing) {
+        if (bit_count(found) >= missing) {
           while (--missing > 0) pop_lowest(found);
           return first + i * Team::kSize + pop_lowest(found);
         }
-        missing -= count_bits(found);
+        missing -= bit_count(found);
       }
     }
   }

@@ -92,8 +92,8 @@ class alignas(16) StripWalk {
     if (part_ == WorkList::kWhole) return;
 
     // The parts of a split strip take its visited tiles in turn, which balances them under any mask.
-    const u32 place = dealt_ + __popc(word_.visited & ~bits_from(lane_index()));
-    dealt_ += __popc(word_.visited);
+    const u32 place = dealt_ + bit_count(word_.visited & ~bits_from(lane_index()));
+    dealt_ += bit_count(word_.visited);
     word_.visited &= lanes_where((place + part_) % parts_ == 0);
   }
 
