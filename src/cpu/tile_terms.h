@@ -13,10 +13,8 @@ struct Terms {
   explicit Terms(const Call& call)
       : kinds(scores::kinds_of(call.problem, call.gradients)), inputs(scores::inputs_of(call.problem)) {}
 
-  // The log2 of the weight below which this query, and any before it, may drop an element. No weight is above 1, and a
-  // higher limit would let the forward pass drop scores whose weights overflow in the backward one.
   float log2_negligible(mask::Slice slice, int query) const {
-    return std::log2(min(inputs.negligible_weight(slice, query), 1.0F));
+    return std::log2(inputs.negligible_weight(slice, query));
   }
 
   scores::Kinds kinds;

@@ -45,10 +45,12 @@ struct Inputs {
     return split_mix(of_slice, of_key ? 2 * (key_offset + token) + 1 : 2 * (query_offset + token)) >> 32;
   }
 
-  // The weight below which this query, and any before it, may drop an element.
+  // The weight below which this query, and any before it, may drop an element. No weight is above 1, and a higher limit
+  // would let the forward pass drop scores whose weights overflow in the backward one.
   TILEWISE_INLINE float negligible_weight(mask::Slice slice, int query) const {
     const int behind = distance(slice, query, 0) + key_offset + 1;
-    return skip_threshold / static_cast<float>(max(1, is_causal ? behind : max(behind, key_offset + slice.keys)));
+    const int keys = max(1, is_causal ? behind : max(behind, key_offset + slice.keys));
+    return min(skip_threshold / static_cast<float>(keys), 1.0F);
   }
 };
 

@@ -53,6 +53,18 @@ TEST(EmulatedTerms, BiasPerKeyWithGateAndSkipping) {
       .terms = {
           .bias = Index{1, 1, 1, 520}, .bias_has_holes = true, .gate = Gate::Activation::logsigmoid, .sinks = true}};
   check_skipping(with_causal_mask(c), 128, 384);
+
+  // No threshold drops a tile that outweighs all before it.
+  Case rising = c;
+  rising.queries = 16;
+  rising.keys = 128;
+  rising.terms.bias = Index{1, 1, 1, 128};
+  rising.terms.skip_threshold = 1e30;
+  Experiment e(with_causal_mask(rising));
+  e.bias.fill([](Index at) { return at[3] < 64 ? 0 : 20; });
+  e.run();
+  EXPECT_GT(e.counts.softmax_tested, 0);
+  EXPECT_EQ(e.counts.softmax_skipped, 0);
 }
 
 TEST(EmulatedTerms, PackedWithBiasAlibiAndDropout) {
