@@ -27,7 +27,8 @@ BiasPath best_path(const Tensor& bias) {
     return bias.strides[3] == 1 && fits(0) && fits(1) && fits(2) &&
            reinterpret_cast<std::uintptr_t>(bias.data) % (count * size_of(bias.dtype)) == 0;
   };
-  if (bias.shape[3] % 2 != 0 || !comes_in_runs_of(2)) return BiasPath::elements;
+  // An empty one may have no address, which a tensor map needs.
+  if (bias.elements() == 0 || bias.shape[3] % 2 != 0 || !comes_in_runs_of(2)) return BiasPath::elements;
   return bias.dtype != DType::float32 && comes_in_runs_of(kVectorColumns) ? BiasPath::tiles : BiasPath::pairs;
 }
 
@@ -56,6 +57,8 @@ TileShape hopper_forward_tile(const Workload& workload, const Sweep& sweep) {
   // Unless it is fetched in 16-bit pairs, a bias takes as many registers as the scores.
   if (terms.kinds.bias == scores::Bias::per_element && (terms.wide_bias || terms.bias_path == BiasPath::elements))
     return {128, 64};
+  // A sequence's bias may be of that kind in one batch and not in another, and another width rounds differently.
+  if (terms.kinds.bias != scores::Bias::none && workload.deterministic) return {128, 64};
   // A bias for each token, a cap, ALiBi and a threshold take next to none, but at the other head dims, shared memory is
   // short.
   const scores::Kinds& kinds = terms.kinds;
@@ -126,9 +129,13 @@ constexpr std::array<Choice, 4> kSm86Backward{{
 }};
 
 // Score terms take registers and shared memory, so a warp has 16 rows.
-constexpr std::array<Choice, 3> kForwardWithTerms{{
+constexpr std::array<Choice, 3> kSm80ForwardWithTerms{{
     {64, {128, 64}, 8, 1, 1},
     {128, {64, 64}, 4, 1, 2},
+    {256, {64, 32}, 4, 1, 1},
+}};
+constexpr std::array<Choice, 2> kSm86ForwardWithTerms{{
+    {128, {128, 64}, 8, 1, 1},
     {256, {64, 32}, 4, 1, 1},
 }};
 constexpr std::array<Choice, 2> kSm80BackwardWithTerms{{
@@ -146,7 +153,8 @@ std::span<const Choice> choices_for(const Workload& workload) {
   const bool is_sm80 = workload.family == Family::sm80;
   const bool has_terms = has_tile_terms(workload.terms.kinds);
   if (workload.pass == Pass::forward) {
-    return has_terms ? Choices(kForwardWithTerms) : is_sm80 ? Choices(kSm80Forward) : kSm86Forward;
+    if (has_terms) return is_sm80 ? Choices(kSm80ForwardWithTerms) : kSm86ForwardWithTerms;
+    return is_sm80 ? Choices(kSm80Forward) : kSm86Forward;
   }
   if (has_terms) return is_sm80 ? Choices(kSm80BackwardWithTerms) : kSm86BackwardWithTerms;
   return is_sm80 ? kSm80Backward : kSm86Backward;

@@ -51,6 +51,11 @@ TEST_F(Families, ANamedOneIsTakenOrRefused) {
   EXPECT_THROW(family_refusal(kH100), ValueError);
 }
 
+// A multiprocessor has 1 KB more than a block may take, and keeps 1 KB for each block.
+bool fits_its_family(const Sweep& sweep) {
+  return sweep.resident_blocks * (sweep.shared_bytes() + 1024) <= shared_bytes_of(sweep.family) + 1024;
+}
+
 TEST(Sweeps, HoldEveryHeadDimAndFitTheirFamily) {
   for (const Family family : {Family::sm86, Family::sm80, Family::sm90}) {
     for (const Pass pass : {Pass::forward, Pass::backward}) {
@@ -60,11 +65,41 @@ TEST(Sweeps, HoldEveryHeadDimAndFitTheirFamily) {
           ASSERT_GE(sweep.head_dim, shape.head_dim);
           ASSERT_GE(sweep.value_dim, shape.value_dim);
           ASSERT_GE(min(sweep.tile.queries, sweep.tile.keys), kSmallestTile);
-          // A multiprocessor has 1 KB more than a block may take, and keeps 1 KB for each block.
-          ASSERT_LE(sweep.resident_blocks * (sweep.shared_bytes() + 1024), shared_bytes_of(family) + 1024);
+          ASSERT_TRUE(fits_its_family(sweep));
         }
       }
     }
+  }
+}
+
+// Each term at its largest in shared memory.
+constexpr scores::Kinds kAllTerms{
+    .bias = scores::Bias::per_key, .gate = scores::Gate::logsigmoid, .softcap = true, .dropout = true, .skips = true};
+
+TEST(Sweeps, FitTheirFamilyWithScoreTerms) {
+  for (const Family family : {Family::sm86, Family::sm80}) {
+    for (const Pass pass : {Pass::forward, Pass::backward}) {
+      for (int dim = 32; dim <= kMaxHeadDim; dim += 32) {
+        const Shape shape{1, 1, 1, 4096, 4096, dim, dim};
+        const Sweep sweep = sweeps_for({.shape = shape, .pass = pass, .family = family, .terms = {kAllTerms}}).front();
+        EXPECT_TRUE(fits_its_family(sweep)) << "head dim " << dim << " takes " << sweep.shared_bytes() << " bytes";
+      }
+    }
+  }
+}
+
+// Another width rounds differently.
+TEST(Sweeps, ADeterministicForwardPassHasOneWidthForEveryLayoutOfItsBias) {
+  const auto width = [](int dim, Terms terms) {
+    const Shape shape{1, 1, 1, 4096, 4096, dim, dim};
+    return sweeps_for({.shape = shape, .pass = Pass::forward, .deterministic = true, .terms = terms}).front().tile.keys;
+  };
+  constexpr scores::Kinds kPerElement{.bias = scores::Bias::per_element};
+  for (int dim = 32; dim <= kMaxHeadDim; dim += 32) {
+    const int packed = width(dim, {.kinds = kPerElement, .bias_path = BiasPath::elements});
+    EXPECT_EQ(width(dim, {.kinds = kPerElement, .bias_path = BiasPath::pairs}), packed) << dim;
+    EXPECT_EQ(width(dim, {.kinds = kPerElement, .bias_path = BiasPath::tiles}), packed) << dim;
+    EXPECT_EQ(width(dim, {.kinds = {.bias = scores::Bias::per_key}}), packed) << "one query alone, " << dim;
   }
 }
 
