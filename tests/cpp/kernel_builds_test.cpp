@@ -32,6 +32,21 @@ Mask dense_and_bit_tiles() {
   return dense(bools({1, 1, 1, kLength})) & bit_tiles(integers({1, 1, 128, 128}), integers({5, 128, 4}));
 }
 
+Tensor values(std::initializer_list<std::int64_t> shape, DType dtype = DType::bfloat16) {
+  return Tensor::contiguous(nullptr, dtype, shape, kGpu);
+}
+Gate some_gate() { return {values({1, kLength, 8}), values({1, kLength, 8})}; }
+
+ScoreTerms every_term(const Tensor& bias) {
+  return {.bias = bias,
+          .softcap = 30,
+          .alibi_slopes = values({8}),
+          .sinks = values({8}),
+          .gate = some_gate(),
+          .dropout = Dropout{0.1, values({1}, DType::int64)},
+          .skip_threshold = 0.1};
+}
+
 struct Build {
   std::string name;
   Mask mask;
@@ -42,6 +57,7 @@ struct Build {
   bool deterministic = false;
   int value_dim = head_dim;
   Machine machine = gpu(90);
+  ScoreTerms terms;  // each gets its gradient
 };
 
 std::vector<Build> hopper_builds() {
@@ -101,6 +117,32 @@ std::vector<Build> sm80_builds() {
   };
 }
 
+// On Hopper, many terms together may spill.
+std::vector<Build> term_builds() {
+  const Tensor element_bias = values({1, 8, kLength, kLength});
+  const Tensor wide_bias = values({1, 1, kLength, kLength}, DType::float32);
+  return {
+      {.name = "key_bias_under_ranges",
+       .mask = some_ranges(),
+       .packed = true,
+       .terms = {.bias = values({1, 8, 1, kLength}), .sinks = values({8})}},
+      {.name = "element_bias", .terms = {.bias = element_bias}},
+      {.name = "alibi_and_skipping", .mask = causal(), .terms = {.alibi_slopes = values({8}), .skip_threshold = 0.1}},
+      {.name = "gate", .mask = causal(), .terms = {.gate = some_gate()}},
+      {.name = "softcap", .mask = causal(), .terms = {.softcap = 30}},
+      {.name = "wide_bias_dropout_and_skipping_256",
+       .head_dim = 256,
+       .deterministic = true,
+       .terms = {.bias = wide_bias, .dropout = Dropout{0.1, values({1}, DType::int64)}, .skip_threshold = 0.1}},
+      {.name = "sm80_every_term", .mask = causal(), .machine = gpu(80), .terms = every_term(element_bias)},
+      {.name = "sm86_every_term_192",
+       .mask = causal(),
+       .head_dim = 192,
+       .machine = gpu(86),
+       .terms = every_term(values({1, 8, kLength, 1}))},
+  };
+}
+
 void expect_clean(const std::string& source, int capability) {
   const Compiled compiled = compile_unsanitized(source, capability);
   EXPECT_TRUE(compiled.cubin.starts_with("\177ELF"));
@@ -117,9 +159,13 @@ class KernelBuilds : public testing::TestWithParam<Build> {
     const auto tokens = [&](int dim) { return Tensor::contiguous(nullptr, build.dtype, {1, kLength, 8, dim}, kGpu); };
     Layout layout;
     if (build.packed) layout.packing = {integers({5}), integers({5})};
-    const Problem problem(tokens(build.head_dim), tokens(build.head_dim), tokens(build.value_dim),
-                          {.mask = build.mask, .layout = layout, .deterministic = build.deterministic});
-    const std::vector<Sweep> sweeps = sweeps_for(Workload::of(problem, pass, family_for(build.machine)));
+    const Problem problem(
+        tokens(build.head_dim), tokens(build.head_dim), tokens(build.value_dim),
+        {.mask = build.mask, .layout = layout, .deterministic = build.deterministic, .terms = build.terms});
+    Gradients gradients{.d_bias = build.terms.bias, .d_sinks = build.terms.sinks};
+    if (build.terms.gate) gradients.d_alpha = build.terms.gate->alpha;
+    const std::vector<Sweep> sweeps = sweeps_for(
+        Workload::of(problem, pass, family_for(build.machine), pass == Pass::backward ? &gradients : nullptr));
     Arena nowhere;
     return {sweeps, mask::lay_out_plan(build.mask, problem.shape(), layout, pass, sweeps.front().tile, nowhere)};
   }
@@ -164,6 +210,7 @@ std::string name_of(const testing::TestParamInfo<Build>& test) { return test.par
 
 INSTANTIATE_TEST_SUITE_P(Hopper, KernelBuilds, testing::ValuesIn(hopper_builds()), name_of);
 INSTANTIATE_TEST_SUITE_P(Sm80, KernelBuilds, testing::ValuesIn(sm80_builds()), name_of);
+INSTANTIATE_TEST_SUITE_P(Terms, KernelBuilds, testing::ValuesIn(term_builds()), name_of);
 INSTANTIATE_TEST_SUITE_P(, PlanningBuilds, testing::ValuesIn(planning_builds()), name_of);
 
 TEST(KernelBuild, PlanningWithAGatesThreshold) {
@@ -171,7 +218,10 @@ TEST(KernelBuild, PlanningWithAGatesThreshold) {
   expect_clean(planning_source({.ops = {Op::band, Op::ids, Op::both, Op::kept_blocks, Op::both}}), 90);
 }
 
-TEST(KernelBuild, Copy) { expect_clean(copy_source(), 80); }
+TEST(KernelBuild, Helpers) {
+  for (const std::string& source : {copy_source(), term_gradients_source(), evictions_source()})
+    expect_clean(source, 80);
+}
 
 TEST(KernelBuild, AnErrorCarriesTheCompilersMessage) {
   try {
