@@ -120,6 +120,11 @@ void find_evictions(const mask::Evictions& job, Device device, const Resources& 
   if (job.size() > 0) backend_of(device).evict(job, device, resources);
 }
 
+void run_chunk_step(const mask::Chunks& job, mask::Chunks::Step step, Device device, const Resources& resources) {
+  if (const auto reason = refusal(device)) throw UnsupportedError(*reason);
+  backend_of(device).chunk(job, step, device, resources);
+}
+
 std::size_t plan_bytes(const Problem& problem) {
   Arena counter;
   mask::lay_out_analysis(problem.mask(), problem.shape(), problem.layout(), tile_shapes(problem), counter);

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/arena.h"
+#include "mask/chunks.h"
 #include "mask/evictions.h"
 #include "mask/plan.h"
 #include "tilewise/attention.h"
@@ -32,6 +33,8 @@ class Backend {
   virtual void clear(const Tensor& tensor, const Resources& resources) const = 0;
 
   virtual void evict(const mask::Evictions& job, Device device, const Resources& resources) const = 0;
+  virtual void chunk(const mask::Chunks& job, mask::Chunks::Step step, Device device,
+                     const Resources& resources) const = 0;
 
   // One stored plan, or the two of an analysis.
   virtual void build(std::span<const mask::Plan> plans, Device device, const Resources& resources) const = 0;
@@ -41,8 +44,9 @@ class Backend {
   virtual void run(const Call& call, const mask::Plan& plan, Arena& workspace, const Resources& resources) const = 0;
 };
 
-// For a front end, which ranks the keys with its own sort. The arrays are trusted, so this is not public.
+// For a front end, which ranks the keys with its own sort. The arrays are trusted, so these are not public.
 void find_evictions(const mask::Evictions& job, Device device, const Resources& resources);
+void run_chunk_step(const mask::Chunks& job, mask::Chunks::Step step, Device device, const Resources& resources);
 
 namespace cpu {
 const Backend& backend();

@@ -44,17 +44,8 @@ class HostMask:
     def tiles(self, batch: int, head: int, /) -> bytes:
         """Five int32 for each visited tile: first query, queries, first key, keys, and whether it is partial."""
 
-def find_evictions(
-    by_rank: Tensor,
-    run_begins: Tensor | None,
-    run_ends: Tensor | None,
-    k: int,
-    found: Tensor,
-    allocate: _Allocate,
-    stream: int,
-    threads: int,
-    /,
-) -> None:
-    """From int64 [B, E, S] to int32 ends and ranks [2, B, E, S]. All contiguous, none checked."""
-
+def find_evictions(k: int, arrays: dict[str, Tensor], stream: int, threads: int, /) -> None: ...
+def chunk_steps(
+    steps: list[str], sizes: tuple[int, ...], arrays: dict[str, Tensor], stream: int, threads: int, /
+) -> None: ...
 def cuda_refusal(index: int, /) -> str | None: ...

@@ -17,7 +17,7 @@ from tilewise._chunks import Budget, Chunks, Keys
 from tilewise._layout import Layout, Shape, origins, place_keys
 from tilewise._predicates import TOP_K_INTS
 from tilewise._terms import NO_TERMS, Terms
-from tilewise.backends import Backend
+from tilewise.backends import Backend, native
 from tilewise.masks import column_ranges
 
 _TILE = 128
@@ -62,7 +62,7 @@ def gathering(backend: Backend, call: Call) -> Backend | _Gather:
     mask = _as_conjunction(call.mask.program, call.mask.tensors, call.mask.ints)
     if mask is None or not (call.q.numel() and call.k.numel()) or _needs_positions(call.terms):
         return backend
-    budget = _budget(call, mask) if _pays(call, mask) else None
+    budget = _budget(call, mask) if _pays(call, mask) and native.has_kernels(call.q) else None
     if budget is None or max(budget.slots, call.q.shape[0] * call.q.shape[1]) > _MOST_TOKENS:
         return backend
     return _Gather(backend, call, mask, budget)

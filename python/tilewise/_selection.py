@@ -31,16 +31,16 @@ def select(scores: Tensor, k: int, causal: bool, runs: Tensor | None) -> Stays:
     """For scores [B, E, S]. Only keys with the same number in `runs` [B|1, S] compete. The numbers never fall."""
     keys = scores.shape[2]
     position = torch.arange(keys, device=scores.device).expand_as(scores)
-    by_rank, bounds = best_first(scores), None
+    by_rank, bounds = best_first(scores), {}
     if runs is not None:
         runs = runs[:, None].expand_as(scores).contiguous()
-        bounds = torch.searchsorted(runs, runs), torch.searchsorted(runs, runs, right=True)
+        bounds = {"run_begins": torch.searchsorted(runs, runs), "run_ends": torch.searchsorted(runs, runs, right=True)}
         by_rank = by_rank.gather(2, runs.gather(2, by_rank).sort(dim=2, stable=True).indices)
     is_eligible = scores != -math.inf
     if causal:
-        ends, rank = native.evictions(by_rank, bounds, k)
+        ends, rank = native.evictions(k, {"by_rank": by_rank, **bounds})
         return Stays(position, ends * is_eligible, rank)
 
-    run_begin, run_end = bounds or (torch.zeros_like(position), keys)
+    run_begin, run_end = bounds.get("run_begins", torch.zeros_like(position)), bounds.get("run_ends", keys)
     rank = torch.empty_like(by_rank).scatter_(2, by_rank, position)
     return Stays(run_begin, ((rank < run_begin + k) & is_eligible) * run_end, rank)

@@ -40,6 +40,14 @@ class CpuBackend final : public Backend {
     });
   }
 
+  void chunk(const mask::Chunks& job, mask::Chunks::Step step, Device /*device*/,
+             const Resources& resources) const override {
+    constexpr i64 kAtOnce = 4096;
+    parallel_for(ceil_div(job.tasks(step), kAtOnce), resources.threads, [&](i64 part, int /*thread*/) {
+      for (i64 task = part * kAtOnce; task < min((part + 1) * kAtOnce, job.tasks(step)); ++task) job.run(step, task);
+    });
+  }
+
   void build(std::span<const mask::Plan> plans, Device /*device*/, const Resources& resources) const override {
     for (const mask::Plan& plan : plans) mask::build_on_host(plan, resources.threads);
   }

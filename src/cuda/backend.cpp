@@ -55,6 +55,11 @@ class CudaBackend final : public Backend {
     launch_evictions(job, Stream(device.index, resources.stream));
   }
 
+  void chunk(const mask::Chunks& job, mask::Chunks::Step step, Device device,
+             const Resources& resources) const override {
+    launch_chunk_step(job, step, Stream(device.index, resources.stream));
+  }
+
   void build(std::span<const mask::Plan> plans, Device device, const Resources& resources) const override {
     build_plans(plans, Stream(device.index, resources.stream));
   }

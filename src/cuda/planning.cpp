@@ -31,9 +31,14 @@ void build_plans(std::span<const mask::Plan> plans, const Stream& stream) {
 void launch_evictions(const mask::Evictions& job, const Stream& stream) {
   // Finding where a segment stands may take a look at every rank, so there must not be too many.
   const int segment = round_up(static_cast<int>(std::sqrt(job.keys)), kWarp);
-  const Module module(stream, evictions_source());
+  const Module module(stream, choosing_source());
   module.launch("rank_keys", warp_per(ceil_div<i64>(job.size(), kWarp)), &job);
   module.launch("evict_keys", warp_per(job.rows * ceil_div(job.keys, segment)), &job, &segment);
+}
+
+void launch_chunk_step(const mask::Chunks& job, mask::Chunks::Step step, const Stream& stream) {
+  const Grid grid = mask::Chunks::takes_team(step) ? Grid{1, kWarp} : warp_per(ceil_div<i64>(job.tasks(step), kWarp));
+  Module(stream, choosing_source()).launch("chunk_step", grid, &job, &step);
 }
 
 }  // namespace tilewise::cuda

@@ -75,7 +75,7 @@ std::string planning_source(const mask::Program& program) {
   return source_of(gated ? "gate_planning.cuh" : "planning.cuh", program_type(program));
 }
 
-std::string evictions_source() { return source_of("evictions.cuh", ""); }
+std::string choosing_source() { return source_of("choosing.cuh", ""); }
 
 std::string term_gradients_source() { return source_of("term_gradients.cuh", ""); }
 

@@ -15,7 +15,7 @@ struct Variant {
 
 std::string attention_source(const Variant& variant, const mask::Plan& plan);
 std::string planning_source(const mask::Program& program);
-std::string evictions_source();
+std::string choosing_source();
 std::string term_gradients_source();
 std::string copy_source();
 

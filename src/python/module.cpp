@@ -7,8 +7,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "backend.h"
+#include "python/choosing.h"
 #include "python/convert.h"
+#include "python/running.h"
 #include "tilewise/survey.h"
 
 namespace nb = nanobind;
@@ -16,23 +17,13 @@ namespace nb = nanobind;
 namespace tilewise::python {
 namespace {
 
-// The core may warn while the interpreter is unlocked, so warnings wait here until its call returns.
-thread_local std::vector<std::string> pending_warnings;
-
-// Runs `work` on a workspace from allocate(bytes), which it returns, and lets other Python threads run meanwhile.
+// Runs `work` on a workspace from allocate(bytes), which it returns.
 template <class Work>
 nb::object with_workspace(std::size_t bytes, const nb::callable& allocate, std::uintptr_t stream, int threads,
                           Work work) {
   nb::object workspace = allocate(bytes);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives the stream as an int
-  const Resources resources{to_tensor("workspace", workspace).data, bytes, reinterpret_cast<void*>(stream), threads};
-  {
-    const nb::gil_scoped_release unlocked;
-    work(resources);
-  }
-  for (const std::string& message : std::exchange(pending_warnings, {})) {
-    if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) != 0) throw nb::python_error();
-  }
+  const Resources resources = resources_of(stream, threads, to_tensor("workspace", workspace).data, bytes);
+  run_unlocked([&] { work(resources); });
   return workspace;
 }
 
@@ -85,25 +76,6 @@ nb::tuple run_plan(const Problem& problem, const nb::callable& allocate, std::ui
   });
   const auto [forward, backward] = analysis.tiles;
   return nb::make_tuple(storage, nb::make_tuple(forward.queries, forward.keys, backward.queries, backward.keys));
-}
-
-void run_evictions(nb::handle by_rank, nb::handle run_begins, nb::handle run_ends, int k, nb::handle found,
-                   const nb::callable& allocate, std::uintptr_t stream, int threads) {
-  const Tensor result = to_tensor("found", found);
-  const auto integers = [](nb::handle tensor) {
-    return tensor.is_none() ? nullptr : static_cast<const i64*>(to_tensor("ranking", tensor).data);
-  };
-  int* const ends = static_cast<int*>(result.data);
-  const mask::Evictions job{.by_rank = integers(by_rank),
-                            .run_begins = integers(run_begins),
-                            .run_ends = integers(run_ends),
-                            .ranks = ends + result.elements() / 2,
-                            .ends = ends,
-                            .rows = result.shape[1] * result.shape[2],
-                            .keys = static_cast<int>(result.shape[3]),
-                            .k = k};
-  with_workspace(0, allocate, stream, threads,
-                 [&](const Resources& resources) { find_evictions(job, result.device, resources); });
 }
 
 // A mask without a call, with its tensors on the CPU.
@@ -184,8 +156,7 @@ void define(nb::module_& module) {
       .def("density", &HostMask::density)
       .def("tiles", &HostMask::tiles);
 
-  module.def("find_evictions", run_evictions, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
-             nb::arg(), nb::arg(), nb::arg());
+  define_choosing(module);
   module.def("cuda_refusal", [](int index) { return refusal(Device{Device::Kind::cuda, index}); });
 }
 

@@ -23,18 +23,26 @@ def plan(call: Call) -> tuple[Tensor, tuple[int, ...]]:
     return call.problem.plan(*_resources(call.q))
 
 
-def evictions(by_rank: Tensor, runs: tuple[Tensor, Tensor] | None, k: int) -> Tensor:
-    """[2, B, E, S]: where each key drops out of the k best of its run so far, or 0 if it never gets in; and its rank.
+def has_kernels(tensor: Tensor) -> bool:
+    """For its device, whatever its dtype."""
+    return tensor.is_cpu or (tensor.is_cuda and _core.cuda_refusal(tensor.get_device()) is None)
 
-    A device without kernels waits for the CPU.
-    """
-    found = by_rank.new_empty((2, *by_rank.shape), dtype=torch.int32)
-    if by_rank.is_cpu or (by_rank.is_cuda and _core.cuda_refusal(by_rank.get_device()) is None):
-        begins, ends = (None, None) if runs is None else (runs[0].contiguous(), runs[1].contiguous())
-        _core.find_evictions(by_rank.contiguous(), begins, ends, k, found, *_resources(by_rank))
+
+def evictions(k: int, ranking: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """The `ends` and `ranks` of src/mask/evictions.h. A device without kernels waits for the CPU."""
+    by_rank = ranking["by_rank"]
+    ends, ranks = (by_rank.new_empty(by_rank.shape, dtype=torch.int32) for _ in range(2))
+    if has_kernels(by_rank):
+        arrays = {name: tensor.contiguous() for name, tensor in ranking.items()}
+        _core.find_evictions(k, arrays | {"ends": ends, "ranks": ranks}, *_resources(by_rank)[1:])
     elif not by_rank.is_meta:
-        found.copy_(evictions(by_rank.cpu(), runs and (runs[0].cpu(), runs[1].cpu()), k))
-    return found
+        ends[:], ranks[:] = evictions(k, {name: tensor.cpu() for name, tensor in ranking.items()})
+    return ends, ranks
+
+
+def chunk_steps(steps: list[str], sizes: tuple[int, ...], arrays: dict[str, Tensor]) -> None:
+    """Those of src/mask/chunks.h, on contiguous arrays."""
+    _core.chunk_steps(steps, sizes, arrays, *_resources(arrays["keys"])[1:])
 
 
 class NativeBackend:
