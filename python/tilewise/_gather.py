@@ -33,6 +33,8 @@ class _Worthwhile(NamedTuple):
 # A dense mask may be mere padding, where the gather gains nothing. From these sizes on it also costs little.
 _DENSE_ON_CPU = _Worthwhile(rows_per_key=1 << 12, scores=1 << 26)
 _DENSE_ON_GPU = _Worthwhile(rows_per_key=1 << 14, scores=1 << 33)
+# Fewer scores than this take a GPU less time than the gather takes to launch.
+_TOP_K_SCORES_ON_GPU = 1 << 29
 
 
 class _TopK(NamedTuple):
@@ -94,7 +96,10 @@ def _pays(call: Call, mask: _Conjunction) -> bool:
         return mask.top_k is not None and call.terms.skip_threshold is None
     shape = Shape.of(call.q, call.k)
     if mask.top_k is not None:
-        return shape.keys > 2 * max(mask.top_k.k, _LEAST_CHUNK)
+        scores = shape.batch * shape.heads * max(shape.queries, _TILE) * shape.keys
+        return shape.keys > 2 * max(mask.top_k.k, _LEAST_CHUNK) and (
+            scores >= _TOP_K_SCORES_ON_GPU or not call.q.is_cuda
+        )
     least = _DENSE_ON_GPU if call.q.is_cuda else _DENSE_ON_CPU
     queries = shape.queries // max(call.layout.sequences(shape) // shape.batch, 1)
     return (
@@ -207,17 +212,19 @@ class _Gather:
             into.d_delta.copy_(self._summed(found.d_delta[..., None], into.d_delta.shape[2], bags)[..., 0])
         if into.d_bias is not None and found.d_bias is not None:
             if into.d_bias.shape[3] == 1:
-                d_bias = self._split_rows(found.d_bias)
+                d_bias = torch.unflatten(self._split_rows(found.d_bias), 1, (into.d_bias.shape[1], -1)).sum(2)
             else:
                 d_bias = self._summed(found.d_bias.permute(0, 3, 1, 2), into.d_bias.shape[1], bags).permute(0, 2, 3, 1)
             into.d_bias.copy_(d_bias.sum_to_size(into.d_bias.shape))
 
     def _gathered_terms(self, call: Call, budget: Budget) -> Terms:
         """Those whose gradients are summed afterwards get the precision of sums."""
-        terms, (batch, _, _, queries, keys), sums = call.terms, self._shape, dtype_of_sums(call.q.dtype)
+        terms, (batch, heads, _, queries, keys), sums = call.terms, self._shape, dtype_of_sums(call.q.dtype)
         if terms.bias is not None:
             if terms.bias.shape[3] == 1:
-                bias = _joined_rows(terms.bias.to(sums).expand(batch, -1, queries, 1))
+                # Where each query head has its own copy of the keys, an entry per key head no longer fits.
+                bias = terms.bias.to(sums).repeat_interleave(heads // terms.bias.shape[1], dim=1)
+                bias = _joined_rows(bias.expand(batch, -1, queries, 1))
             else:
                 by_key = terms.bias.expand(batch, -1, 1, keys).permute(0, 3, 1, 2)
                 bias = self._gathered(by_key).permute(0, 2, 3, 1).to(sums).contiguous()
@@ -227,7 +234,9 @@ class _Gather:
             terms = terms._replace(alpha=_joined(terms.alpha), delta=delta)
         if terms.skip_threshold is not None:
             # Kernels divide it by a chunk's number of slots, where the promise is about the original keys.
-            terms = terms._replace(skip_threshold=terms.skip_threshold * budget.least_slots / keys)
+            q_offset, k_offset = call.layout.offsets or (keys - queries, 0)
+            most_keys = max(q_offset + queries, k_offset + keys)
+            terms = terms._replace(skip_threshold=terms.skip_threshold * budget.least_slots / most_keys)
         return terms
 
     def _gathered(self, x: Tensor) -> Tensor:

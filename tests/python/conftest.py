@@ -43,6 +43,12 @@ def poisoned_memory(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", new_poisoned)
 
 
+@pytest.fixture(autouse=True)
+def small_gathers(monkeypatch):
+    """A GPU then gathers for `top_k` wherever the CPU does, so that small cases test it."""
+    monkeypatch.setattr("tilewise._gather._TOP_K_SCORES_ON_GPU", 0)
+
+
 @pytest.fixture(params=cases(REFERENCE, CPU, CUDA))
 def target(request, poisoned_memory):
     """Each back end in its usual dtype. `support.targets.on` chooses others."""

@@ -314,3 +314,30 @@ def test_nothing_waits_and_a_graph_replays_with_new_scores(target, packed, monke
     scores.copy_(random_scores(masks, 2))
     graph.replay()
     assert_terms_accurate(results, inputs, terms, masks, known_top_k(masks, scores, 40, True, documents))
+
+
+def test_a_bias_per_query_and_key_head_beside_scores_per_query_head():
+    q, k = torch.randn(1, 8, 4, 8), torch.randn(1, 600, 2, 8)
+    bias = torch.zeros(1, 2, 8, 1, requires_grad=True)
+    _, lse = tw.attention(q, k, k, mask=tw.top_k(torch.randn(1, 4, 600), 5), bias=bias, return_lse=True)
+    lse.sum().backward()
+    torch.testing.assert_close(bias.grad, torch.full_like(bias, 2))
+
+
+def test_a_slice_keeps_the_bound_of_the_whole_sequence():
+    q, k, bias, scores = (
+        torch.zeros(1, 128, 1, 8),
+        torch.zeros(1, 1024, 1, 8),
+        torch.zeros(1, 1, 1, 1024),
+        torch.zeros(1, 1, 10128),
+    )
+    bias[..., 0] = 8  # the other 399 weights are 3e-4, and the limit is 1e-4
+    mask = tw.top_k(scores, 400) & tw.causal()
+    _, lse = tw.attention(q, k, k, mask=mask, bias=bias, q_offset=10000, skip_threshold=1, return_lse=True)
+    torch.testing.assert_close(lse, torch.full_like(lse, math.log(math.exp(8) + 399)))
+
+
+def test_meta_tensors_of_any_size():
+    x = torch.empty(1, 8192, 2, 8, device="meta")
+    for mask in (torch.ones(1, 1, 1, 8192, dtype=torch.bool, device="meta"), tw.top_k(x[..., 0].mT, 3)):
+        assert tw.attention(x, x, x, mask=mask, backend="reference").shape == x.shape

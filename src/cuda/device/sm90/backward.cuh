@@ -189,6 +189,7 @@ TILEWISE_INLINE void visit_tile(Shared& shared, const BackwardParams& params, Vi
   finish_products<kSumsBoth && !kFetchesBias ? 1 : 0>(weights);
   if constexpr (kFetchesBias && kHoldsSquare) bias.fetch(params.terms.bias, terms, first_row);
   CapSlopes cap_slopes = products_to_scores(weights, params.terms, terms, bias, first_row);
+  if constexpr (kTerms.softcap && kSumsDk) pin(cap_slopes);  // or they are packed late, from twice the registers
   if constexpr (kSumsBoth && kFetchesBias) {
     pin(weights);
     start_dp(shared);
