@@ -66,6 +66,7 @@ std::string attention_source(const Variant& variant, const mask::Plan& plan) {
                           constant("kResidentBlocks", sweep.resident_blocks),                                         //
                           constant("kSharedBytes", sweep.shared_bytes()),                                             //
                           constant("kPartBytes", sweep.part_bytes()),                                                 //
+                          constant("kDqSumBytes", sweep.dq_sum_floats() * 4),                                         //
                           constant("kNegativeScale", variant.negative_scale && !terms.kinds.changes_scores()),        //
                           constant("kWatchdog", is_switched_on("TILEWISE_WATCHDOG"))));
 }

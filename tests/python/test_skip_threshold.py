@@ -146,3 +146,14 @@ def test_counts_add_up_over_forward_passes(target):
     assert (counts.softmax, counts.softmax.share) == ((2 * tested, 2 * skipped), skipped / tested)
     counts.reset()
     assert counts.softmax == (0, 0)
+
+
+@on(*NATIVE)
+@pytest.mark.parametrize("spoiled", ["q", "k"])
+def test_nan_is_never_negligible(target, spoiled):
+    masks = Masks(Size(150, 420), target.device)
+    inputs = target.inputs(masks.size, usual_dim(target))
+    getattr(inputs, spoiled)[:, 128:] = torch.nan
+    results = target.given(skip_threshold=1e-3).run(inputs, tw.causal())
+    assert results.out[:, 128:].isnan().all()
+    assert results.dq[:, 128:].isnan().all()

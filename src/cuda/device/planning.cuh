@@ -14,7 +14,7 @@ extern "C" __global__ __launch_bounds__(kHelperThreads, 1) void digest_tensors(
        i += i64{gridDim.x} * kHelperThreads) {
     backward.last_strips[i] = 0;
   }
-  mask::digest<WarpTeam>(program, warp_in_grid(), i64{gridDim.x} * kWarps);
+  mask::digest<WarpTeam>(program, warp_in_grid(), i64{gridDim.x} * kHelperWarps);
 }
 
 // One block per strip, one thread per tile. A tile that the summaries leave in doubt takes a whole warp; such tiles
@@ -31,8 +31,8 @@ extern "C" __global__ __launch_bounds__(kHelperThreads, 1) void classify_tiles(
 
   int count = 0;
   for (int first = 0; first < length; first += kHelperThreads) {
-    const auto rect_of = [&](int lane) { return tiles.rect(slice, strip.tile, first + lane * kWarps + warp); };
-    const int own = lane_index() * kWarps + warp;
+    const auto rect_of = [&](int lane) { return tiles.rect(slice, strip.tile, first + lane * kHelperWarps + warp); };
+    const int own = lane_index() * kHelperWarps + warp;
     mask::Cover found{};
     if (first + own < length) found = mask::cover(program, slice, rect_of(lane_index()));
     for (u32 in_doubt = lanes_where(found.mixed()); in_doubt != 0;) {

@@ -55,7 +55,7 @@ constexpr int query_sums_of(scores::Kinds kinds) {
 
 // Where the backward pass sums the terms' gradients, in fp32. Only those that it is asked for have memory.
 struct TermSums {
-  scores::Floats elements;  // contiguous, like the bias; see Sweep::stores_bias_gradient
+  scores::Floats elements;  // contiguous, like the bias; see Terms::stores_bias_gradient
   float* bias;              // [batch, heads, keys or queries]
   float* alpha;             // [batch, heads, queries]
   float* delta;             // [batch, heads, keys]

@@ -39,8 +39,8 @@ struct WarpTeam {
   }
 };
 
-constexpr int kWarps = kHelperThreads / kWarp;
+constexpr int kHelperWarps = kHelperThreads / kWarp;
 
-TILEWISE_INLINE i64 warp_in_grid() { return i64{blockIdx.x} * kWarps + warp_index(); }
+TILEWISE_INLINE i64 warp_in_grid() { return i64{blockIdx.x} * kHelperWarps + warp_index(); }
 
 }  // namespace tilewise::cuda

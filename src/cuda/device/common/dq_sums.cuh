@@ -111,6 +111,8 @@ class QueryGradientTile {
   float4 vectors_[kVectors];
 };
 
+static_assert(sizeof(QueryGradientTile) == Variant::kDqSumBytes);
+
 TILEWISE_INLINE QueryGradientTile* dq_sums(const BackwardParams& params) {
   return reinterpret_cast<QueryGradientTile*>(params.dq_sums);
 }

@@ -43,6 +43,12 @@ TILEWISE_INLINE void pin_register(u32& x) { asm volatile("" : "+r"(x)::"memory")
 
 TILEWISE_INLINE float infinity() { return __int_as_float(0x7F800000); }
 
+// Unlike fmaxf, it does not pass over a NaN.
+TILEWISE_INLINE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 TILEWISE_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

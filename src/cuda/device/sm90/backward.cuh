@@ -189,7 +189,7 @@ TILEWISE_INLINE void visit_tile(Shared& shared, const BackwardParams& params, Vi
   finish_products<kSumsBoth && !kFetchesBias ? 1 : 0>(weights);
   if constexpr (kFetchesBias && kHoldsSquare) bias.fetch(params.terms.bias, terms, first_row);
   CapSlopes cap_slopes = products_to_scores(weights, params.terms, terms, bias, first_row);
-  if constexpr (kTerms.softcap && kSumsDk) pin(cap_slopes);  // or they are packed late, from twice the registers
+
   if constexpr (kSumsBoth && kFetchesBias) {
     pin(weights);
     start_dp(shared);
@@ -199,6 +199,12 @@ TILEWISE_INLINE void visit_tile(Shared& shared, const BackwardParams& params, Vi
   if (flags.partial()) shared.visits.wait_for_bitmap(at.turn).hide(weights, first_row, 0);
   if constexpr (kTerms.skips) shared.votes[at.tile_turn].cast(warp, !any_lane(!are_negligible(weights, terms)));
   drop_out(weights, params.terms, terms, first_row);
+  if constexpr (kTerms.softcap && kSumsDk) {
+    // The slopes need registers, so the weights wait for dP in 16 bits too.
+    PackedFragment<kQueries> narrow = pack<Element>(weights);
+    pin(narrow);
+    weights = unpack<Element>(narrow);
+  }
   if constexpr (kSumsDk) finish_products<0>(d_scores);
   if constexpr (kTerms.skips) {
     kBothGroups.sync();

@@ -129,8 +129,8 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
       shared.v_turns.release_for_warp(turn);
     };
     if constexpr (kTerms.skips) finish_pv();  // or the branch would keep the packing from among the exponentials
- if (skips) {
- counter.count_skipped(negligible.sees_keys(move));
+    if (skips) {
+      counter.count_skipped(negligible.sees_keys(move));
       weights = {};
     } else {
       if (!flags.empty()) counter.count_kept();
@@ -138,7 +138,7 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
       softmax.weigh(scores, params.scale, move);
       drop_out(scores, params.terms, terms, first_row);
       pin(scores);
- if constexpr (!kTerms.skips) finish_pv();
+      if constexpr (!kTerms.skips) finish_pv();
       weights = pack<Element>(scores);
     }
 

@@ -12,8 +12,8 @@ constexpr bool kFetchesBias = kHasElementBias && !kBiasByTma;
 // A warp's 16 rows of it, as they were stored.
 class ElementBias {
   static constexpr int kBytes = Variant::kWideBias ? 4 : 2;
-  static constexpr bool kPairs = Variant::kBiasPath != BiasPath::elements;
-  static constexpr int kPerRegister = kPairs && kBytes == 2 ? 2 : 1;
+  static constexpr bool kInPairs = Variant::kBiasPath != BiasPath::elements;
+  static constexpr int kPerRegister = kInPairs && kBytes == 2 ? 2 : 1;
 
  public:
   static constexpr int kRegisters = kHasElementBias ? Scores::kSize / kPerRegister : 0;
@@ -26,8 +26,8 @@ class ElementBias {
   // From global memory. Elements beyond the sequence repeat the last ones, which costs less than leaving them out.
   TILEWISE_INLINE void fetch(const scores::Floats& bias, const TileTerms& tile, int first_row) {
     const i64 row_stride = bias.stride[Variant::kBackward ? 3 : 2];
-    const int column_bytes = kPairs ? kBytes : static_cast<int>(bias.stride[Variant::kBackward ? 2 : 3]) * kBytes;
-    const int last_column = tile.last_column() - (kPairs ? 1 : 0);
+    const int column_bytes = kInPairs ? kBytes : static_cast<int>(bias.stride[Variant::kBackward ? 2 : 3]) * kBytes;
+    const int last_column = tile.last_column() - (kInPairs ? 1 : 0);
     const char* rows[2];
     TILEWISE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -35,13 +35,13 @@ class ElementBias {
       rows[half] = static_cast<const char*>(bias.data) + (tile.bias_offset + row * row_stride) * kBytes;
     }
     TILEWISE_UNROLL
-    for (int i = 0; i < kRegisters * kPerRegister; i += kPairs ? 2 : 1) {
+    for (int i = 0; i < kRegisters * kPerRegister; i += kInPairs ? 2 : 1) {
       const int column = min(lane_column() + i / 4 * 8 + i % 2, max(last_column, 0));
       const char* const from = rows[i / 2 % 2] + i64{column} * column_bytes;
-      if constexpr (kPairs && kBytes == 4) {
+      if constexpr (kInPairs && kBytes == 4) {
         const uint2 pair = __ldg(reinterpret_cast<const uint2*>(from));
         bits_[i] = pair.x, bits_[i + 1] = pair.y;
-      } else if constexpr (kPairs || kBytes == 4) {
+      } else if constexpr (kInPairs || kBytes == 4) {
         bits_[i / kPerRegister] = __ldg(reinterpret_cast<const u32*>(from));
       } else {
         bits_[i] = __ldg(reinterpret_cast<const u16*>(from));
@@ -52,7 +52,7 @@ class ElementBias {
   TILEWISE_INLINE float at(Place place) const {
     const u32 bits = bits_[Scores::index(place.half, place.column) / kPerRegister];
     if constexpr (kBytes == 4) return __uint_as_float(bits);
-    return kPairs && place.column % 2 == 1 ? Element::unpack(bits).y : Element::unpack(bits).x;
+    return kInPairs && place.column % 2 == 1 ? Element::unpack(bits).y : Element::unpack(bits).x;
   }
 
  private:

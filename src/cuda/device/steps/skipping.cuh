@@ -19,14 +19,15 @@ class NegligibleGrowth {
     }
   }
 
-  // For this lane. A row that has seen no key, here or before, has grown by NaN, and loses nothing.
+  // For this lane. A NaN is never negligible: it must reach the output.
   TILEWISE_INLINE bool covers(const Softmax::Move& move) const {
-    return !(move.growth[0] > below_[0]) && !(move.growth[1] > below_[1]);
+    const auto covers_row = [&](int half) { return !move.sees_keys[half] || move.growth[half] <= below_[half]; };
+    return covers_row(0) && covers_row(1);
   }
 
   // Whether there is anything to skip.
   TILEWISE_INLINE bool sees_keys(const Softmax::Move& move) const {
-    const auto sees = [&](int half) { return below_[half] != infinity() && move.growth[half] > -infinity(); };
+    const auto sees = [&](int half) { return below_[half] != infinity() && move.sees_keys[half]; };
     return sees(0) || sees(1);
   }
 
@@ -36,9 +37,8 @@ class NegligibleGrowth {
 
 // Backward, the weights are exact. For this lane.
 TILEWISE_INLINE bool are_negligible(Scores& weights, const TileTerms& tile) {
-  float largest = 0;
-  weights.for_each([&](float x, int, int) { largest = fmaxf(largest, x); });
-  return largest < tile.negligible_weight;
+  const Largest largest = Largest::of(weights);
+  return largest.of_row[0] < tile.negligible_weight && largest.of_row[1] < tile.negligible_weight;
 }
 
 // Where warps that share a product tell each other whether they could do without it. A barrier must lie between.

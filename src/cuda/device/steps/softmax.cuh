@@ -19,9 +19,9 @@ struct Largest {
     float chains[2][2];  // two a row, for latency
     scores.for_each([&](float x, int half, int column) {
       float& chain = chains[half][column % 2];
-      chain = column < 2 ? x : fmaxf(chain, x);
+      chain = column < 2 ? x : max_or_nan(chain, x);
     });
-    return {{fmaxf(chains[0][0], chains[0][1]), fmaxf(chains[1][0], chains[1][1])}};
+    return {{max_or_nan(chains[0][0], chains[0][1]), max_or_nan(chains[1][0], chains[1][1])}};
   }
 };
 
@@ -36,7 +36,8 @@ class Softmax {
     float rescale[2];  // for sums of earlier weights
     float shift[2];
     float growth[2];  // log2 of the tile's largest weight, by the pivots before it
-    bool moved;       // whether `rescale` is not all ones
+    bool sees_keys[2];
+    bool moved;  // whether `rescale` is not all ones
 
     TILEWISE_INLINE bool has_huge_pivot() const { return is_huge(shift[0]) || is_huge(shift[1]); }
   };
@@ -45,13 +46,14 @@ class Softmax {
   // weights relative to the pivots.
   TILEWISE_INLINE Move follow(Largest largest, Scale scale) {
     Move move{};
-    auto& [rescale, shift, growth, moved] = move;
+    auto& [rescale, shift, growth, sees_keys, moved] = move;
     TILEWISE_UNROLL
     for (int half = 0; half < 2; ++half) {
       float maximum = largest.of_row[half];
-      maximum = fmaxf(maximum, from_partner(maximum, 1));
-      maximum = fmaxf(maximum, from_partner(maximum, 2));
+      maximum = max_or_nan(maximum, from_partner(maximum, 1));
+      maximum = max_or_nan(maximum, from_partner(maximum, 2));
       growth[half] = (maximum - pivot_[half]) * scale.log2;
+      sees_keys[half] = maximum != -infinity();
       const bool outgrown = growth[half] > kSlack;
       rescale[half] = outgrown ? fast_exp2(-growth[half]) : 1;
       pivot_[half] = outgrown ? maximum : pivot_[half];

@@ -63,6 +63,7 @@ std::vector<Probe> probes() {
                          {"hyperbolic_tangents", floats_with_exponents(-20, 6), Tolerance{0x1p-11}},
                          {"quotients", floats_with_exponents(-40, 40), Tolerance{5e-7, 3e-45}},
                          {"maxima", floats_between(-1, 1), kEqual},
+                         {"maxima_with_nan", floats_between(-1, 1), kEqual},
                          {"float_sums", floats_between(-1, 1), kEqual},
                          {"float_sums", floats_with_exponents(-127, -124), kEqual, "_subnormal"}};
   for (const Format format : {Format::bfloat16, Format::float16}) {

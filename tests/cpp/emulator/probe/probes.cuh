@@ -200,6 +200,10 @@ TILEWISE_PROBE(maxima) {
   map_floats(in, out, [](float x, float y) { return fmaxf(fmaxf(x, -fabsf(y)), -infinity()); });
 }
 
+TILEWISE_PROBE(maxima_with_nan) {
+  map_floats(in, out, [](float x, float y) { return fminf(max_or_nan(x, y > 0.5F ? __int_as_float(-1) : y), 7); });
+}
+
 TILEWISE_PROBE(bits) {
   const Words& x = in[own()];
   const auto sparse = static_cast<int>((u64{x[3]} << x[4] % 40 & ~0U) >> x[5] % 32);

@@ -27,6 +27,8 @@ inline void pin_register(u32& /*x*/) {}
 
 inline float infinity() { return __builtin_inff(); }
 
+inline float max_or_nan(float a, float b) { return a != a || b != b ? __builtin_nanf("") : __builtin_fmaxf(a, b); }
+
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 
 inline float fast_log2(float x) { return __builtin_log2f(emulator::flush_subnormal(x)); }
