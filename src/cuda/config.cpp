@@ -51,19 +51,23 @@ Sweep with_head_dims(const Workload& workload) {
   return {.family = workload.family, .head_dim = dim, .value_dim = narrow_values ? 128 : dim, .terms = workload.terms};
 }
 
+std::optional<TileShape> tile_that_terms_force(const Workload& workload, const Sweep& sweep) {
+  const Terms& terms = workload.terms;
+  const scores::Kinds& kinds = terms.kinds;
+  // Unless it comes in 16-bit pairs, a bias takes as many registers as the scores. A sequence's may do so in one batch
+  // and not in another, and another width rounds differently.
+  const bool per_element = kinds.bias == scores::Bias::per_element;
+  const bool is_bulky = per_element && (terms.wide_bias || terms.bias_path == BiasPath::elements);
+  if (is_bulky || (kinds.bias != scores::Bias::none && workload.deterministic)) return TileShape{128, 64};
+  // The other terms fit beside the wide tile of head dim 128.
+  const bool are_light = !per_element && kinds.gate == scores::Gate::none && !kinds.dropout;
+  if (!has_tile_terms(kinds) || (are_light && sweep.head_dim == 128)) return std::nullopt;
+  return TileShape{128, sweep.value_dim <= 128 ? 128 : 64};
+}
+
 // Masks in general get tiles that divide the usual blocks of 128 x 128. Others pay only under a wide band.
 TileShape hopper_forward_tile(const Workload& workload, const Sweep& sweep) {
-  const Terms& terms = workload.terms;
-  // Unless it is fetched in 16-bit pairs, a bias takes as many registers as the scores.
-  if (terms.kinds.bias == scores::Bias::per_element && (terms.wide_bias || terms.bias_path == BiasPath::elements))
-    return {128, 64};
-  // A sequence's bias may be of that kind in one batch and not in another, and another width rounds differently.
-  if (terms.kinds.bias != scores::Bias::none && workload.deterministic) return {128, 64};
-  // A bias for each token, a cap, ALiBi and a threshold take next to none, but at the other head dims, shared memory is
-  // short.
-  const scores::Kinds& kinds = terms.kinds;
-  const bool are_light = kinds.bias != scores::Bias::per_element && kinds.gate == scores::Gate::none && !kinds.dropout;
-  if (has_tile_terms(kinds) && !(are_light && sweep.head_dim == 128)) return {128, sweep.value_dim <= 128 ? 128 : 64};
+  if (const auto tile = tile_that_terms_force(workload, sweep)) return *tile;
   // Packed sequences may all be short, and their total must not decide which kernel is compiled.
   const int band_width = workload.packed ? 0 : workload.band_width;
   // At small head dims softmax takes as long as the products, and a third warpgroup keeps the tensor cores busy.

@@ -166,7 +166,7 @@ TILEWISE_INLINE void visit_tile(Shared& shared, const BackwardParams& params, Vi
   const auto start_dp = [&](auto& tiles) {
     start_product<Element>(d_scores, tiles.v.rows(first_key), tiles.d_out[at.turn].rows());
   };
-  ElementBias bias;
+  HeldBias bias;
   if constexpr (kFetchesBias && !kHoldsSquare) bias.fetch(params.terms.bias, terms, first_row);
   if constexpr (kDOutHasOwnTurns) shared.d_out_turns.wait(at.tile_turn);
   if constexpr (kHoldsSquare) {

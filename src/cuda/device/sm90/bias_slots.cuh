@@ -3,7 +3,7 @@
 
 #include "cuda/device/sm90/tile.cuh"
 #include "cuda/device/sm90/visit.cuh"
-#include "cuda/device/steps/element_bias.cuh"
+#include "cuda/device/steps/bias.cuh"
 
 namespace tilewise::cuda {
 
@@ -13,7 +13,7 @@ class BiasSlots {
  public:
   TILEWISE_INLINE void init_bias() {}
   TILEWISE_INLINE void load_bias(u32, const TensorMap&, const scores::Floats&, mask::Slice, int, int) {}
-  TILEWISE_INLINE void read_bias(u32, ElementBias&, int) {}
+  TILEWISE_INLINE void read_bias(u32, HeldBias&, int) {}
 };
 
 template <bool Needed>
@@ -35,7 +35,7 @@ class BiasSlots<Needed> {
     }
   }
 
-  TILEWISE_INLINE void read_bias(u32 turn, ElementBias& bias, int warp) {
+  TILEWISE_INLINE void read_bias(u32 turn, HeldBias& bias, int warp) {
     const u32 own_turn = turn * kSlots + (Variant::kBackward ? 0 : warp / 4);
     const int first = (Variant::kBackward ? warp : warp % 4) * kWarpRows;
     turns_.wait(own_turn);

@@ -56,7 +56,7 @@ class Loader {
 };
 
 // A bias then has the wait for the turn and for Q K^T in which to arrive.
-constexpr bool kFetchesBiasEarly = kFetchesBias && kValueDim / 2 + kKeys * 3 / 4 + ElementBias::kRegisters <= 192;
+constexpr bool kFetchesBiasEarly = kFetchesBias && kValueDim / 2 + kKeys * 3 / 4 + HeldBias::kRegisters <= 192;
 
 TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
   const int warp = warp_index() - kWarpgroup / kWarp;
@@ -81,7 +81,7 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
   for (u32 turn = 0;; ++turn) {
     if (flags.first()) shared.q_turns.wait(++strip);
 
-    ElementBias bias;
+    HeldBias bias;
     if constexpr (kFetchesBiasEarly) bias.fetch(params.terms.bias, shared.visits.wait_for_terms(turn), first_row);
 
     // ---- Both products, in this warpgroup's turn
@@ -98,6 +98,7 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
     next_turn.arrive();
     const TileTerms& terms = shared.visits.wait_for_terms(turn);
     shared.read_bias(turn, bias, warp);
+    bias.hold_keys(terms);
     NegligibleGrowth negligible;
     if (kTerms.skips && !flags.first()) negligible = {softmax, terms, first_row};
 
@@ -106,15 +107,9 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
     shared.k_turns.release_for_warp(turn);
     if (flags.last()) shared.q_turns.release_for_warp(strip);
     if constexpr (kFetchesBias && !kFetchesBiasEarly) bias.fetch(params.terms.bias, terms, first_row);
-    const auto largest_score = [&](bool partial) {
-      products_to_scores(scores, params.terms, terms, bias, first_row);
-      if (partial) shared.visits.wait_for_bitmap(turn).hide(scores, first_row, -infinity());
-      return Largest::of(scores);
-    };
-    // With no branch between them, the terms and the search for the largest fill each other's gaps.
-    const Largest largest = !kTerms.changes_scores() ? largest_score(flags.partial())
-                            : flags.partial()        ? largest_score(true)
-                                                     : largest_score(false);
+    products_to_scores(scores, params.terms, terms, bias, first_row);
+    if (flags.partial()) shared.visits.wait_for_bitmap(turn).hide(scores, first_row, -infinity());
+    const Largest largest = Largest::of(scores);
     const Softmax earlier = softmax;
     if (flags.first()) softmax = {};
     Softmax::Move move = softmax.follow(largest, params.scale);
@@ -123,12 +118,15 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
     if constexpr (kTerms.skips) shared.votes[group][turn].cast(warp % 4, skips);
 
     // ptxas hoists the wait for P V to the top of its basic block. Waiting for the next K first starts a new block.
+    VisitFlags next_flags{};
     const auto finish_pv = [&] {
       if (!flags.stop()) shared.k_turns.wait(turn + 1);
+      if constexpr (kTerms.skips) next_flags = shared.visits.flags(turn + 1);
       finish_products<0>(out, weights);
       shared.v_turns.release_for_warp(turn);
     };
-    if constexpr (kTerms.skips) finish_pv();  // or the branch would keep the packing from among the exponentials
+    // After the branch, the wait would keep the packing from among the exponentials.
+    if constexpr (kTerms.skips) finish_pv();
     if (skips) {
       counter.count_skipped(negligible.sees_keys(move));
       weights = {};
@@ -155,7 +153,7 @@ TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
     }
     shared.visits.release(turn);
     if (flags.stop()) break;
-    flags = shared.visits.flags(turn + 1);
+    flags = kTerms.skips ? next_flags : shared.visits.flags(turn + 1);
   }
   if constexpr (kTerms.skips) counter.report(params.skip_counts);
 }
@@ -177,10 +175,10 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attention_forward(cons
   __syncthreads();
 
   if (warp_index() < kWarpgroup / kWarp) {
-    wgmma::shrink_registers<kGroups == 2 ? 56 : 32>();
+    wgmma::shrink_registers<kGroups == 3 ? 32 : kHoldsKeyBias ? 40 : 56>();
     shared.visits.produce(program, params, Loader(shared, params, maps));
   } else {
-    wgmma::grow_registers<kGroups == 2 ? 224 : 160>();
+    wgmma::grow_registers<kGroups == 3 ? 160 : kHoldsKeyBias ? 232 : 224>();
     compute(shared, params);
   }
 }

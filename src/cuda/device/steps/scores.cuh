@@ -1,7 +1,7 @@
 // From the products q . k to the scores that softmax takes, and dropout after it. Both passes go through here.
 #pragma once
 
-#include "cuda/device/steps/element_bias.cuh"
+#include "cuda/device/steps/bias.cuh"
 #include "cuda/device/steps/math.cuh"
 
 namespace tilewise::cuda {
@@ -10,7 +10,7 @@ namespace tilewise::cuda {
 using CapSlopes = PackedFragment<kScoreColumns>;
 
 TILEWISE_INLINE CapSlopes products_to_scores(Scores& products, const scores::Inputs& inputs, const TileTerms& tile,
-                                             const ElementBias& bias, int first_row) {
+                                             const HeldBias& bias, int first_row) {
   Scores slopes{};
   products.for_each([&](float& x, int half, int column) {
     if constexpr (kTerms.changes_scores()) {
@@ -18,7 +18,7 @@ TILEWISE_INLINE CapSlopes products_to_scores(Scores& products, const scores::Inp
       const auto score = scores::score<FastMath, float>(kTerms, inputs.factors,
                                                         {.product = x,
                                                          .gate = tile.alpha(at) * tile.delta(at),
-                                                         .bias = kHasElementBias ? bias.at(at) : tile.token_bias(at),
+                                                         .bias = bias.at(at, tile),
                                                          .distance = kTerms.alibi ? tile.distance_at(at) : 0,
                                                          .alibi_slope = kTerms.alibi ? tile.alibi_slope : 0});
       x = score.value;
@@ -33,7 +33,7 @@ TILEWISE_INLINE CapSlopes products_to_scores(Scores& products, const scores::Inp
 // For a loop that does not fetch its bias ahead.
 TILEWISE_INLINE CapSlopes products_to_scores(Scores& products, const scores::Inputs& inputs, const TileTerms& tile,
                                              int first_row) {
-  ElementBias bias;
+  HeldBias bias;
   if constexpr (kHasElementBias) bias.fetch(inputs.bias, tile, first_row);
   return products_to_scores(products, inputs, tile, bias, first_row);
 }

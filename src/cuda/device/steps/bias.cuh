@@ -1,4 +1,4 @@
-// A bias with a value for each element, on its way to the lanes that need it; see BiasPath.
+// The bias, on its way to the lanes that need it.
 #pragma once
 
 #include "cuda/device/steps/tile_terms.cuh"
@@ -9,14 +9,20 @@ constexpr bool kHasElementBias = kTerms.bias == scores::Bias::per_element;
 constexpr bool kBiasByTma = Variant::kBiasPath == BiasPath::tiles;
 constexpr bool kFetchesBias = kHasElementBias && !kBiasByTma;
 
-// A warp's 16 rows of it, as they were stored.
-class ElementBias {
+// Shared memory answers slowly while products run, so Hopper's forward loop reads what it has registers for in advance.
+constexpr bool kHoldsKeyBias =
+    kTerms.bias == scores::Bias::per_key && Variant::kHopper && !Variant::kBackward && kValueDim <= 128;
+constexpr int kHeldKeys = !kHoldsKeyBias ? 0 : kKeys <= 128 ? kKeys : 64;
+
+// What a warp holds of it: 16 rows of one with a value for each element, as they were stored (see BiasPath), or the
+// first keys of one for each key.
+class HeldBias {
   static constexpr int kBytes = Variant::kWideBias ? 4 : 2;
   static constexpr bool kInPairs = Variant::kBiasPath != BiasPath::elements;
   static constexpr int kPerRegister = kInPairs && kBytes == 2 ? 2 : 1;
 
  public:
-  static constexpr int kRegisters = kHasElementBias ? Scores::kSize / kPerRegister : 0;
+  static constexpr int kRegisters = kHasElementBias ? Scores::kSize / kPerRegister : kHeldKeys / 4;
 
   TILEWISE_INLINE void take(const PackedFragment<kScoreColumns>& rows) {
     TILEWISE_UNROLL
@@ -49,7 +55,16 @@ class ElementBias {
     }
   }
 
-  TILEWISE_INLINE float at(Place place) const {
+  TILEWISE_INLINE void hold_keys(const TileTerms& tile) {
+    TILEWISE_UNROLL
+    for (int i = 0; i < kHeldKeys / 4; ++i) bits_[i] = __float_as_uint(tile.token_bias({0, 0, i / 2 * 8 + i % 2}));
+    TILEWISE_UNROLL
+    for (int i = 0; i < kHeldKeys / 4; ++i) pin_register(bits_[i]);
+  }
+
+  TILEWISE_INLINE float at(Place place, const TileTerms& tile) const {
+    if (place.column < kHeldKeys) return __uint_as_float(bits_[place.column / 8 * 2 + place.column % 2]);
+    if constexpr (!kHasElementBias) return tile.token_bias(place);
     const u32 bits = bits_[Scores::index(place.half, place.column) / kPerRegister];
     if constexpr (kBytes == 4) return __uint_as_float(bits);
     return kInPairs && place.column % 2 == 1 ? Element::unpack(bits).y : Element::unpack(bits).x;
