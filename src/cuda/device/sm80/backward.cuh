@@ -111,8 +111,8 @@ TILEWISE_INLINE void add_visit(GradientSums (&sums)[kFragments], QuerySums& quer
     slot.scores[0].store(packed[i], row(i));
     if (kTerms.dropout && !role.is_dk) packed[i] = pack<Element>(without_dropped(scores[i]));
   });
-  // Not having to wait gains nothing with one fragment, and there racecheck loses track of a warp that only arrives.
-  if (!role.is_dk) kFragments == 1 ? role.weights_stored().sync() : role.weights_stored().arrive();
+  // It would be enough to arrive, but racecheck loses track of a warp that does not wait.
+  if (!role.is_dk) role.weights_stored().sync();
 
   if (!skips) add_product(sums, packed, (role.is_dk ? slot.q : slot.d_out).columns());
 }

@@ -17,6 +17,9 @@ namespace tilewise::cuda {
 constexpr bool kSumsBoth = kSumsDk && kSumsDv;
 constexpr bool kHoldsSquare = !kSumsDv;  // see HeldSquare
 
+// With terms, one side must go short. If some masks then make the painters spill, that costs least.
+constexpr int kFeedingRegisters = kHasTileTerms ? 40 : 56;
+
 // Each warpgroup computes a square of 64 of dQ, beside the other's or below it, over the keys of both.
 TILEWISE_INLINE Corner square_of(int group) {
   return kDim == kPanelColumns ? Corner{group * kWarpgroupRows, 0} : Corner{0, group * kPanelColumns};
@@ -280,10 +283,10 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attention_backward(con
   __syncthreads();
 
   if (warp_index() < kWarpgroup / kWarp) {
-    wgmma::shrink_registers<kHasTileTerms ? 40 : 56>();
+    wgmma::shrink_registers<kFeedingRegisters>();
     shared.visits.produce(program, params, Loader<Shared>(shared, params, maps));
   } else {
-    wgmma::grow_registers<kHasTileTerms ? 232 : 224>();
+    wgmma::grow_registers<computing_registers(kFeedingRegisters)>();
     compute(shared, params);
   }
 }

@@ -55,6 +55,9 @@ class Loader {
   u32 strips_ = 0;
 };
 
+// The large tiles come only with a band, which takes few registers to walk and to draw.
+constexpr int kFeedingRegisters = kGroups == 3 ? 32 : kHoldsKeyBias && kKeys > 128 ? 40 : 56;
+
 // A bias then has the wait for the turn and for Q K^T in which to arrive.
 constexpr bool kFetchesBiasEarly = kFetchesBias && kValueDim / 2 + kKeys * 3 / 4 + HeldBias::kRegisters <= 192;
 
@@ -175,10 +178,10 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attention_forward(cons
   __syncthreads();
 
   if (warp_index() < kWarpgroup / kWarp) {
-    wgmma::shrink_registers<kGroups == 3 ? 32 : kHoldsKeyBias ? 40 : 56>();
+    wgmma::shrink_registers<kFeedingRegisters>();
     shared.visits.produce(program, params, Loader(shared, params, maps));
   } else {
-    wgmma::grow_registers<kGroups == 3 ? 160 : kHoldsKeyBias ? 232 : 224>();
+    wgmma::grow_registers<computing_registers(kFeedingRegisters)>();
     compute(shared, params);
   }
 }

@@ -33,6 +33,11 @@ constexpr int kGroups = kComputingThreads / kWarpgroup;
 constexpr int kThreads = kWarpgroup + kComputingThreads;
 static_assert(kGroups * kWarpgroupRows == (Variant::kBackward ? kKeys : kQueries));
 
+// Of each thread. A block starts with as many as it can have, in equal shares of whole eights.
+constexpr int computing_registers(int feeding) {
+  return ((1 << 16) / kThreads / 8 * 8 * (kGroups + 1) - feeding) / kGroups / 8 * 8;
+}
+
 // Where TMA finds a sequence's queries or keys from `token` on. It reads zeros past their end; see `tensor_map`.
 TILEWISE_INLINE tma::Position source(mask::Slice slice, mask::Tiling side, int token, int head) {
   if constexpr (!Variant::kPacked) return {token, head, slice.batch, 0};
