@@ -74,9 +74,9 @@ TensorMaps Launches::tensor_maps(const Sweep& sweep) const {
     return tensor_map(rows, tokens, columns, plan_.tiles.sequences.packed);
   };
   const auto [queries, keys] = sweep.tile;
+  const auto& bias = call_.problem.terms().bias;
   return {map(q_, queries, sweep.head_dim), map(k_, keys, sweep.head_dim), map(v_, keys, sweep.value_dim),
-          sweep.terms.bias_path == BiasPath::tiles ? map(bias_rows(*call_.problem.terms().bias), kWarpgroupRows, keys)
-                                                   : TensorMap{},
+          bias && sweep.terms.bias_path == BiasPath::tiles ? map(bias_rows(*bias), kWarpgroupRows, keys) : TensorMap{},
           sweep.is_backward() ? map(d_out_, queries, sweep.value_dim) : TensorMap{}};
 }
 

@@ -10,6 +10,8 @@ from support.targets import CPU, CUDA, REFERENCE, Size, on
 from support.term_oracle import assert_terms_accurate, check_terms
 from support.terms import Terms, random_terms, run_terms, usual_dim
 
+import tilewise as tw
+
 SIZE = Size(131, 150)
 # Rows of this many keys are aligned, which lets a GPU load them by vectors.
 ALIGNED = Size(200, 328)
@@ -104,3 +106,13 @@ def test_a_hidden_bias_may_hold_anything(target, shape, value):
     results = run_terms(target, inputs, Terms(terms.bias.masked_fill(hidden, value)), known)
     assert_terms_accurate(results, inputs, terms, masks, known)
     assert not results.d_bias[hidden].any()
+
+
+@on(CUDA)
+def test_a_tile_of_bias_is_read_before_the_next_replaces_it(target):
+    """A cap and ALiBi make the reads late. Only a fence keeps TMA from overtaking them."""
+    inputs = target.inputs(Size(300, 424, batch=16))
+    bias = torch.randn(1, 1, 300, 424, device=target.device).to(target.dtype)
+    target = target.given(bias=bias, softcap=2, alibi_slopes=torch.full((4,), 0.01, device=target.device))
+    first, *others = (target.attend(*inputs[:3], tw.causal())[0] for _ in range(20))
+    assert all(torch.equal(first, other) for other in others)

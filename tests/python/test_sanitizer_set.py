@@ -16,6 +16,7 @@ from support.oracle import assert_accurate
 from support.targets import CPU, CUDA, Inputs, Results, Size, on
 from support.term_oracle import assert_terms_accurate
 from support.terms import TermResults, random_terms, run_terms
+from support.top_k import known_top_k, random_scores
 
 import tilewise as tw
 
@@ -147,9 +148,14 @@ def test_documents_a_function_and_extreme_prefixes(target):
     ids=["shared_bias", "packed_with_a_bias_per_key", "dense_at_256"],
 )
 def test_all_score_terms(target, is_packed, bias_shape, dim, kind):
-    masks = packed() if is_packed else Masks(Size(131, 203, 1, 2, 1), "cpu")
+    masks = packed() if is_packed else Masks(Size(131, 203 if dim == 256 else 328, 1, 2, 1), "cpu")  # 328 suits TMA
     inputs, terms = CPU.having(target.dtype).inputs(masks.size, dim), random_terms(target, masks, bias_shape=bias_shape)
     known, device = KINDS[kind](masks), target.device
     moved = replace(known, mask=known.mask.to(device), layout={name: x.to(device) for name, x in known.layout.items()})
     results = run_terms(target, Inputs(*(x.to(device) for x in inputs)), terms.to(device), moved)
     assert_terms_accurate(TermResults(*(x.cpu() for x in results)), inputs, terms, masks, known)
+
+
+def test_gathered_top_k(target):
+    masks = packed(Packing([300, 0, 5], [400, 9, 130], (3, 2)))
+    check_on_the_gpu(target, masks, known_top_k(masks, random_scores(masks, 1), 40))
