@@ -42,7 +42,7 @@ class Terms(NamedTuple):
     gate_activation: str = "logsigmoid"
     gate_threshold: float | None = None
     skip_threshold: float | None = None
-    dropout: float = 0.0
+    dropout: float = 0  # as a float, dynamic shapes would make it a symbol, and trace everything twice
 
     @property
     def differentiable(self) -> tuple[Tensor | None, ...]:

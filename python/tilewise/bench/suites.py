@@ -140,11 +140,11 @@ SUITES = {
         "each score term beside none, and softcap, ALiBi and a gate beside FlexAttention",
         measure_speed,
         [
-            *(replace(_GPU, term=term) for term in ("key_bias", "trained_key_bias", "trained_sinks", "dropout")),
+            *(replace(_GPU, term=term) for term in ("trained_sinks", "dropout")),
             *(
                 replace(_GPU, mask=mask, term=term)
                 for mask in DENSE_FAMILIES
-                for term in ("softcap", "alibi", "gate", "trained_gate")
+                for term in ("key_bias", "trained_key_bias", "softcap", "alibi", "gate", "trained_gate")
             ),
         ],
         lambda case: default_providers(case) if case.term else _ALONE,
