@@ -164,7 +164,7 @@ def test_tile_rates_are_relative_to_the_baseline(bench, monkeypatch):
         ("long", SMALL, 8),
         ("dynamic", f"{SMALL} --only tilewise", 4),
         ("bias", SMALL, 2),
-        ("terms", SMALL, 28),
+        ("terms", SMALL, 32),
         ("balance", f"{SMALL} --mask sink_window head_windows --seq-len-q 200 --only tilewise", 4),
         ("balance", f"{SMALL} --mask full --seq-len-q 50 --only tilewise sdpa", 4),
     ],
