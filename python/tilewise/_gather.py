@@ -34,7 +34,7 @@ class _Worthwhile(NamedTuple):
 _DENSE_ON_CPU = _Worthwhile(rows_per_key=1 << 12, scores=1 << 26)
 _DENSE_ON_GPU = _Worthwhile(rows_per_key=1 << 14, scores=1 << 33)
 # Fewer scores than this take a GPU less time than the gather takes to launch.
-_TOP_K_SCORES_ON_GPU = 1 << 29
+_TOP_K_SCORES_ON_GPU = 1 << 31
 
 
 class _TopK(NamedTuple):
