@@ -57,7 +57,7 @@ class Layout(NamedTuple):
 
     def extent(self, shape: Shape) -> tuple[int, ...]:
         """The core's Extent as ints, with -1 for what is absent."""
-        sequences = self.cu_seqlens[0].numel() - 1 if self.cu_seqlens else -1
+        sequences = self.sequences(shape) if self.cu_seqlens else -1
         return shape.queries, shape.keys, sequences, *(self.offsets or (-1, -1))
 
     def spans(self, shape: Shape) -> list[Span]:
