@@ -41,8 +41,8 @@ FoundPlan find_plan(const Backend& backend, const Call& call, Arena& workspace) 
     if (plan) return {*std::move(plan), false};
   }
   mask::Plan plan = mask::lay_out_plan(problem, call.pass(), tile, workspace);
-  const bool stored = plan.tiles.stored;
-  return {std::move(plan), stored};
+  const bool needs_building = plan.needs_building;
+  return {std::move(plan), needs_building};
 }
 
 std::size_t workspace_bytes(const Call& call, int threads) {

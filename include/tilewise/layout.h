@@ -8,7 +8,8 @@
 
 namespace tilewise {
 
-// As the tensors have them: for packed sequences, the batch is 1 and the lengths are totals.
+// As the tensors have them: for packed sequences, the batch is 1 and the lengths are totals. With a cache, `keys` is
+// the most that one sequence can have: the least of its capacity and the key axes of the mask and the bias.
 struct Shape {
   int batch = 0;
   int heads = 0;
@@ -38,10 +39,42 @@ struct Offsets {
   bool operator==(const Offsets&) const = default;
 };
 
-// With neither, each batch entry is one whole sequence. They do not combine.
+// k and v have room for more keys than each sequence has so far. Slots past its length may hold anything. The key axis
+// of a mask or a bias is the position in the sequence, and need only reach the longest one's end.
+struct Cache {
+  std::optional<Tensor> lengths;  // integers [B]: each sequence's Sk. Without them, all fill their room
+
+  // Integers [B, max_pages]. k and v are then [pages, page_size, Hkv, D], and a gate's delta [pages, page_size, Hkv].
+  // A page that no query sees may be numbered -1.
+  std::optional<Tensor> page_table;
+
+  // Integers [B + 1], if the queries are packed. A tensor with an entry per query is then one batch entry of all of
+  // them, while one with only an entry per key has a batch entry per sequence.
+  std::optional<Tensor> cu_seqlens_q;
+};
+
+// With none of the first three, each batch entry is one whole sequence. Those do not combine.
 struct Layout {
   std::optional<Packing> packing;
   std::optional<Offsets> offsets;
+  std::optional<Cache> cache;
+
+  // Integers [B|1, Hkv|1, Sq|1, n]: a query sees only the keys at these positions, which must be distinct. One outside
+  // [0, Sk) means none. Packed, [B|1, Hkv|1, 1, n] or [1, Hkv|1, total, n]. They do not combine with offsets.
+  std::optional<Tensor> indices;
+
+  // Null unless the queries are packed.
+  const Tensor* cu_seqlens_q() const {
+    if (packing) return &packing->cu_seqlens_q;
+    return cache && cache->cu_seqlens_q ? &*cache->cu_seqlens_q : nullptr;
+  }
+
+  int sequences(const Shape& shape) const {
+    const Tensor* origins = cu_seqlens_q();
+    return origins == nullptr ? shape.batch : static_cast<int>(origins->shape[0]) - 1;
+  }
+
+  bool is_paged() const { return cache && cache->page_table; }
 };
 
 // What two calls must have in common to share a plan, beside the values of cu_seqlens.

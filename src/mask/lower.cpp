@@ -283,6 +283,7 @@ Plan cut_into_tiles(Plan plan, Pass pass, TileShape tile, Arena& storage) {
   tiles.words_per_strip = ceil_div(visited_tokens, tiles.visited.size * kWordBits);
   tiles.words_per_set = sequences.packed ? tiles.word_offset(owned_tokens, visited_tokens, sequences.count + 1)
                                          : i64{tiles.strips} * tiles.words_per_strip;
+  plan.needs_building = tiles.stored;
   if (tiles.stored) {
     tiles.words = storage.take<TileWord>(tiles.words_per_set * tiles.batches * tiles.entries);
     tiles.counts = storage.take<int>(tiles.stored_strips());

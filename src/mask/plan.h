@@ -29,10 +29,16 @@ struct Plan {
   Program program;
   TileMap tiles;
   std::optional<GateTest> gate;  // decides the program's last leaf
+
+  // Given, a forward pass visits these keys, and asks the program about each. No tile is then stored. A backward plan
+  // has them as a leaf instead.
+  Indices indices;
+
+  bool needs_building;  // the leaves' digests, the sequences' origins and any stored tiles
 };
 
 // Gives a checked mask its place in `storage`, whose size follows from the shapes alone. Nothing is read or written:
-// if `tiles.stored`, a back end must build the plan before it is used.
+// if it `needs_building`, a back end must do that before it is used.
 Plan lay_out_plan(const Mask& mask, const Shape& shape, const Layout& layout, Pass pass, TileShape tile,
                   Arena& storage);
 

@@ -1,8 +1,10 @@
-// Where each sequence lies in the tensors: in a batch entry of its own, or packed end to end. Read by NVRTC too.
+// Where each sequence lies in the tensors: in a batch entry of its own, packed end to end, or in a cache. Read by NVRTC
+// too.
 #pragma once
 
 #include "mask/geometry.h"
 #include "mask/integers.h"
+#include "mask/pages.h"
 
 namespace tilewise::mask {
 
@@ -37,6 +39,8 @@ struct PlacedTile {
 // unused, but needs no sum over the sequences, and the host knows how many there are without reading any length.
 //
 // The packed tokens after the last sequence form one more, the padding, in which nothing is visible.
+//
+// With a cache only the queries are ever packed, and every sequence's keys start at 0.
 struct Sequences {
   struct alignas(8) Origin {
     int query, key;
@@ -48,6 +52,10 @@ struct Sequences {
   Integers cu_seqlens_q, cu_seqlens_k;
   Origin* origins;  // [count + 2]: those of the sequences and of the padding, then the end
 
+  bool cached, paged;
+  Integers lengths;  // its data is null without them
+  Pages pages;
+
   // Whatever cu_seqlens hold, the origins rise and stay inside the tensors.
   template <class Team = Alone>
   TILEWISE_INLINE void find_origins() const {
@@ -55,10 +63,10 @@ struct Sequences {
     Origin latest{0, 0};
     for (int first = 0; first < count + 2; first += Team::kSize) {
       const int sequence = first + Team::rank();
-      Origin own = sequence == 0 ? latest : Origin{queries, keys};
+      Origin own = sequence == 0 ? latest : Origin{queries, cached ? 0 : keys};
       if (sequence > 0 && sequence <= count) {
         own = {min(cu_seqlens_q.clamped(0, 0, 0, sequence), queries),
-               min(cu_seqlens_k.clamped(0, 0, 0, sequence), keys)};
+               cached ? 0 : min(cu_seqlens_k.clamped(0, 0, 0, sequence), keys)};
       }
       own = Team::scan(later(own, latest), later);
       if (sequence < count + 2) origins[sequence] = own;
@@ -67,10 +75,21 @@ struct Sequences {
   }
 
   TILEWISE_INLINE Slice slice(int sequence, int head) const {
-    if (!packed) return {sequence, head, queries, keys, sequence, 0, 0};
+    if (!packed) return {sequence, head, queries, cached ? cached_keys(sequence) : keys, sequence, 0, 0};
     const Origin begin = origins[sequence];
     const Origin end = origins[sequence + 1];
-    return {sequence, head, end.query - begin.query, end.key - begin.key, 0, begin.query, begin.key};
+    const int own_keys = !cached ? end.key - begin.key : sequence < count ? cached_keys(sequence) : 0;
+    return {sequence, head, end.query - begin.query, own_keys, 0, begin.query, begin.key};
+  }
+
+  TILEWISE_INLINE int cached_keys(int sequence) const {
+    return lengths.data == nullptr ? keys : min(lengths.clamped(0, 0, 0, sequence), keys);
+  }
+
+  // For a key inside the slice.
+  TILEWISE_INLINE KeyRow row_of(Slice slice, int key) const {
+    if (paged) return pages.row_of(slice.sequence, key);
+    return {cached ? slice.sequence : slice.batch, slice.first_key + key};
   }
 
   TILEWISE_INLINE bool is_padding(Slice of) const { return packed && of.sequence == count; }
@@ -85,7 +104,10 @@ struct Sequences {
   }
 
   TILEWISE_INLINE PlacedTile locate(int batch, int head, Tiling tiling, int id) const {
-    if (!packed) return {slice(batch, head), id, true};
+    if (!packed) {
+      const Slice own = slice(batch, head);
+      return {own, id, !cached || id * tiling.size < tiling.length(own)};
+    }
     Interval candidates{0, count + 1};
     while (candidates.end - candidates.begin > 1) {
       const int middle = (candidates.begin + candidates.end) / 2;

@@ -3,6 +3,7 @@
 
 #include "mask/geometry.h"
 #include "mask/integers.h"
+#include "mask/pages.h"
 
 namespace tilewise::scores {
 
@@ -34,7 +35,7 @@ struct Floats {
   }
 
   TILEWISE_INLINE i64 offset(mask::Slice slice, int query, int key) const {
-    return offset(slice.batch, slice.head, slice.first_query + query, slice.first_key + key);
+    return offset(slice.sequence, slice.head, slice.first_query + query, slice.first_key + key);
   }
 
   TILEWISE_INLINE float at(i64 index) const {
@@ -52,6 +53,11 @@ struct Floats {
   }
 
   TILEWISE_INLINE float at(mask::Slice slice, int query, int key) const { return at(offset(slice, query, key)); }
+
+  // For a tensor that lies like k.
+  TILEWISE_INLINE float at(mask::KeyRow row, int head) const {
+    return row.exists() ? at(offset(row.page, head, 0, row.slot)) : 0;
+  }
 };
 
 }  // namespace tilewise::scores

@@ -1,0 +1,14 @@
+// Writing to a cache of keys and values. Layout::cache, in layout.h, is how attention reads one.
+#pragma once
+
+#include "tilewise/attention.h"
+
+namespace tilewise {
+
+// Writes k [B, n, Hkv, D] and v [B, n, Hkv, Dv] into each sequence's slots from its length on, and leaves the lengths
+// unchanged. With cache.cu_seqlens_q, k and v are one batch entry of packed tokens. It needs no workspace. A token
+// that has no slot is an error on the CPU; a GPU, which cannot report one, leaves that token out.
+void append_kv(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v, const Cache& cache,
+               const Resources& resources);
+
+}  // namespace tilewise
