@@ -6,9 +6,11 @@
 #include <memory>
 #include <optional>
 #include <random>
+#include <vector>
 
 #include "array.h"
 #include "on_device.h"
+#include "tables.h"
 #include "tilewise/attention.h"
 
 namespace tilewise {
@@ -31,6 +33,13 @@ struct TermChoice {
   bool d_bias = true, d_sinks = true, d_alpha = true, d_delta = true;  // asked for, if the term is on
 };
 
+// A case with a cache has room for `keys` in each sequence, a whole number of pages. Slots past a length hold NaN.
+struct CacheChoice {
+  std::vector<int> lengths;  // none if empty
+  int page_size = 0;         // not paged if 0
+  std::vector<int> queries;  // of each sequence, if they are packed; the case's others are padding
+};
+
 struct Case {
   int batch = 1, heads = 2, kv_heads = 1, queries = 150, keys = 170, head_dim = 20, value_dim = 12;
   DType dtype = DType::float32;
@@ -42,6 +51,17 @@ struct Case {
   Device device;
   bool deterministic = false;
   TermChoice terms;
+  std::optional<CacheChoice> cache;
+  std::optional<Index> indices;  // their shape; they are random, and some are out of range
+  bool v_is_view_of_k = false;
+  bool forward_only = false;
+
+  bool is_paged() const { return cache && cache->page_size > 0; }
+  bool packs_queries_over_cache() const { return cache && !cache->queries.empty(); }
+  bool has_backward() const { return !forward_only && !is_paged() && !packs_queries_over_cache() && head_dim <= 256; }
+  int key_batch() const { return packs_queries_over_cache() ? static_cast<int>(cache->queries.size()) : batch; }
+  int sequences() const { return layout.packing ? layout.packing->sequences() : key_batch(); }
+  int length(int sequence) const { return cache && !cache->lengths.empty() ? cache->lengths[sequence] : keys; }
 };
 
 // Where a query of the tensors lies in its sequence.
@@ -51,14 +71,25 @@ struct Place {
   int first_key, end_key;      // in the tensors
   int position, key_position;  // of the query and of `first_key`, in the whole sequence
   int aligned_key;             // the key at d = 0, in the tensors
+  int key_batch;               // the batch entry of its keys
 };
 
+inline Place place_in_own_entry(const Case& c, int sequence, int query, int queries) {
+  return {false, sequence, 0, c.length(sequence), query, 0, query + c.length(sequence) - queries, sequence};
+}
+
 inline Place place_of(const Case& c, int batch, int query) {
+  if (c.packs_queries_over_cache()) {
+    for (int s = 0; s < c.sequences(); query -= c.cache->queries[s++]) {
+      if (query < c.cache->queries[s]) return place_in_own_entry(c, s, query, c.cache->queries[s]);
+    }
+    return {.is_padding = true};
+  }
   if (const auto& offsets = c.layout.offsets) {
     const int position = query + static_cast<int>(offsets->query), key_position = static_cast<int>(offsets->key);
-    return {false, batch, 0, c.keys, position, key_position, position - key_position};
+    return {false, batch, 0, c.keys, position, key_position, position - key_position, batch};
   }
-  if (!c.layout.packing) return {false, batch, 0, c.keys, query, 0, query + c.keys - c.queries};
+  if (!c.layout.packing) return place_in_own_entry(c, batch, query, c.queries);
   const auto at = [](const Tensor& sums, int index) {
     const auto size = static_cast<std::int64_t>(size_of(sums.dtype));
     std::int64_t value = 0;
@@ -68,19 +99,15 @@ inline Place place_of(const Case& c, int batch, int query) {
   const auto& [queries, keys] = *c.layout.packing;
   for (int s = 0; s < c.layout.packing->sequences(); ++s) {
     if (query >= at(queries, s + 1)) continue;
-    return {false,
-            s,
-            at(keys, s),
-            at(keys, s + 1),
-            query - at(queries, s),
-            0,
-            query + at(keys, s + 1) - at(queries, s + 1)};
+    return {
+        false, s, at(keys, s), at(keys, s + 1), query - at(queries, s), 0, query + at(keys, s + 1) - at(queries, s + 1),
+        0};
   }
   return {.is_padding = true};
 }
 
-// The element of a bias that serves a score.
-inline Index bias_index(const Case& c, const Index& shape, const Index& score) {
+// The element of a tensor like the bias that serves a score, whose batch entry is that of its key.
+inline Index broadcast_index(const Case& c, const Index& shape, const Index& score) {
   return {score[0] % shape[0], score[1] * shape[1] / c.heads, score[2] % shape[2], score[3] % shape[3]};
 }
 
@@ -117,19 +144,77 @@ struct Experiment {
     alpha.fill([&](Index) { return 2 * normal(random); });
     slopes.fill([&](Index) { return std::abs(normal(random)) / 32; });
     sinks.fill([&](Index) { return 3 + normal(random); });
+    if (c.indices) draw_indices(random);
     if (c.terms.bias_has_holes) make_holes_in_bias(random);
+    if (c.cache) spoil_unused_slots();
+    if (c.v_is_view_of_k) v.fill([&, keys = k.values()](Index at) { return keys[k.position(at)]; });
+    if (c.is_paged()) deal_pages(random);
+  }
+
+  // The keys that a query sees, in the tensors.
+  std::vector<int> keys_seen(int b, int h, int i) const {
+    const Place place = place_of(c, b, i);
+    std::vector<int> seen;
+    for (int j = place.first_key; j < place.end_key; ++j) {
+      if (c.indices && !indices.row_has(broadcast_index(c, *c.indices, {place.sequence, h, i, 0}), j - place.first_key))
+        continue;
+      if (c.visible(b, h, i, j)) seen.push_back(j);
+    }
+    return seen;
+  }
+
+  void for_each_score(const std::function<void(Index)>& visit) const {
+    for (int row = 0; row < c.batch * c.heads * c.queries; ++row) {
+      const int b = row / c.queries / c.heads, h = row / c.queries % c.heads, i = row % c.queries;
+      const int key_batch = place_of(c, b, i).key_batch;
+      for (const int j : keys_seen(b, h, i)) visit({key_batch, h, i, j});
+    }
+  }
+
+  void draw_indices(std::mt19937& random) {
+    const auto [entries, heads, queries, count] = *c.indices;
+    for (int row = 0; row < entries * heads * queries; ++row) {
+      const int entry = row / queries / heads;
+      const int length = queries == 1 ? c.length(entry) : place_of(c, entry, row % queries).end_key;
+      const int outside = 1 + count / 8;
+      const std::vector<int> drawn = shuffled(-outside, std::max(length, count) + outside, random);
+      std::copy_n(drawn.begin(), count, indices.values.begin() + row * count);
+    }
+  }
+
+  void spoil_unused_slots() {
+    for (Array* input : {&k, &v, &delta}) {
+      input->fill(
+          [&, old = input->values()](Index at) { return at[1] < c.length(at[0]) ? old[input->position(at)] : kNan; });
+    }
+  }
+
+  // Only the pages that some query sees get a number. The first and the last page of the cache stay unused.
+  void deal_pages(std::mt19937& random) {
+    const int size = c.cache->page_size, width = c.keys / size;
+    std::vector<bool> seen(page_table.values.size());
+    for_each_score([&](Index at) { seen[at[0] * width + at[3] / size] = true; });
+    const std::vector<int> numbers = shuffled(1, static_cast<int>(seen.size()) + 1, random);
+    entry_of_page.assign(seen.size() + 2, -1);
+    for (int entry = 0; entry < std::ssize(seen); ++entry) {
+      const bool past_length = entry % width * size >= c.length(entry / width);
+      page_table.values[entry] = seen[entry] ? numbers[entry] : past_length ? static_cast<int>(random()) : -1;
+      if (seen[entry]) entry_of_page[numbers[entry]] = entry;
+    }
+  }
+
+  void copy_to_pages(const Array& from, Array& pages) const {
+    const int size = c.cache->page_size, width = c.keys / size;
+    pages.fill([&, values = from.values()](Index at) {
+      const int entry = entry_of_page[at[0]];
+      return entry < 0 ? kNan : values[from.position({entry / width, entry % width * size + at[1], at[2], at[3]})];
+    });
   }
 
   void make_holes_in_bias(std::mt19937& random) {
     std::vector<double> values = bias.values();
     std::vector<bool> seen(values.size());
-    for (int row = 0; row < c.batch * c.heads * c.queries; ++row) {
-      const int b = row / c.queries / c.heads, h = row / c.queries % c.heads, i = row % c.queries;
-      const Place place = place_of(c, b, i);
-      for (int j = place.first_key; j < place.end_key; ++j) {
-        if (c.visible(b, h, i, j)) seen[bias.position(bias_index(c, bias.shape(), {b, h, i, j}))] = true;
-      }
-    }
+    for_each_score([&](Index at) { seen[bias.position(broadcast_index(c, bias.shape(), at))] = true; });
     bias.fill([&](Index at) {
       return !seen[bias.position(at)]           ? kNan
              : at[2] == 5 || random() % 16 == 0 ? -kInfinity
@@ -142,7 +227,7 @@ struct Experiment {
     ScoreTerms terms{.softcap = choice.softcap, .skip_threshold = choice.skip_threshold};
     if (choice.bias) terms.bias = bias.tensor();
     if (choice.sinks) terms.sinks = sinks.with_rank(1);
-    if (choice.gate) terms.gate = Gate{alpha.rows(), delta.rows(), *choice.gate};
+    if (choice.gate) terms.gate = Gate{alpha.rows(), (c.is_paged() ? delta_pages : delta).rows(), *choice.gate};
     if (choice.alibi != TermChoice::Slopes::none) {
       terms.alibi_slopes = slopes.with_rank(choice.alibi == TermChoice::Slopes::per_head ? 1 : 2);
     }
@@ -161,54 +246,90 @@ struct Experiment {
     return all;
   }
 
+  Layout layout() const {
+    Layout layout = on(c.device, c.layout);
+    if (c.indices) layout.indices = indices.tensor(c.device);
+    if (!c.cache) return layout;
+    Cache& cache = layout.cache.emplace();
+    if (!c.cache->lengths.empty()) cache.lengths = lengths.tensor(c.device);
+    if (c.is_paged()) cache.page_table = page_table.tensor(c.device);
+    if (c.packs_queries_over_cache()) cache.cu_seqlens_q = query_origins.tensor(c.device);
+    return layout;
+  }
+
   Problem problem() const {
+    const Tensor& keys = (c.is_paged() ? k_pages : k).tensor();
+    Tensor values = c.v_is_view_of_k ? keys : (c.is_paged() ? v_pages : v).tensor();
+    values.shape[3] = c.value_dim;
     return {q.tensor(),
-            k.tensor(),
-            v.tensor(),
+            keys,
+            values,
             {.mask = on(c.device, c.mask),
              .scale = c.scale,
-             .layout = on(c.device, c.layout),
+             .layout = layout(),
              .deterministic = c.deterministic,
              .terms = score_terms()}};
   }
 
   void run(int threads = 2) {
+    if (c.is_paged()) {
+      copy_to_pages(k, k_pages);
+      copy_to_pages(v, v_pages);
+      copy_to_pages(delta, delta_pages);
+    }
     const Problem problem = this->problem();
-    Outputs outputs{out.tensor(), lse.rows(), normalizers.tensor()};
+    Outputs outputs{out.tensor(), lse.rows()};
+    if (c.has_backward()) outputs.normalizers = normalizers.tensor();
     if (c.terms.skip_threshold) outputs.tile_counts = Tensor::contiguous(&counts, DType::int64, {4}, c.device);
     const Gradients gradients = this->gradients();
     forward(problem, outputs, Workspace(forward_workspace_bytes(problem, outputs, threads)).resources(threads));
+    if (!c.has_backward()) return;
     backward(problem, outputs, gradients,
              Workspace(backward_workspace_bytes(problem, outputs, gradients, threads)).resources(threads));
   }
 
   Case c;
   Array q{{c.batch, c.queries, c.heads, c.head_dim}, c.dtype, c.inputs, c.device};
-  Array k{{c.batch, c.keys, c.kv_heads, c.head_dim}, c.dtype, c.inputs, c.device};
-  Array v{{c.batch, c.keys, c.kv_heads, c.value_dim}, c.dtype, c.inputs, c.device};
+  Array k{{c.key_batch(), c.keys, c.kv_heads, c.head_dim}, c.dtype, c.inputs, c.device};
+  Array v{{c.key_batch(), c.keys, c.kv_heads, c.value_dim}, c.dtype, c.inputs, c.device};
   Array d_out{{c.batch, c.queries, c.heads, c.value_dim}, c.dtype, c.inputs, c.device};
   Array d_lse{{c.batch, c.heads, c.queries, 1}, DType::float32, Strides::contiguous, c.device};
   Array out{{c.batch, c.queries, c.heads, c.value_dim}, c.dtype, c.outputs, c.device};
   Array lse{{c.batch, c.heads, c.queries, 1}, DType::float32, Strides::contiguous, c.device};
   Array normalizers{{c.batch, c.heads, c.queries, 2}, DType::float32, Strides::contiguous, c.device};
   Array dq{{c.batch, c.queries, c.heads, c.head_dim}, c.dtype, c.outputs, c.device};
-  Array dk{{c.batch, c.keys, c.kv_heads, c.head_dim}, c.dtype, c.outputs, c.device};
-  Array dv{{c.batch, c.keys, c.kv_heads, c.value_dim}, c.dtype, c.outputs, c.device};
+  Array dk{{c.key_batch(), c.keys, c.kv_heads, c.head_dim}, c.dtype, c.outputs, c.device};
+  Array dv{{c.key_batch(), c.keys, c.kv_heads, c.value_dim}, c.dtype, c.outputs, c.device};
 
   // Those of a term that is off are empty.
   Array bias = term(c.terms.bias.has_value(), c.terms.bias.value_or(Index{}));
   Array alpha = term(c.terms.gate.has_value(), {c.batch, c.queries, c.heads, 1});
-  Array delta = term(c.terms.gate.has_value(), {c.batch, c.keys, c.kv_heads, 1});
+  Array delta = term(c.terms.gate.has_value(), {c.key_batch(), c.keys, c.kv_heads, 1});
   Array sinks = term(c.terms.sinks, {c.heads, 1, 1, 1});
   Array slopes = c.terms.alibi == TermChoice::Slopes::per_sequence
-                     ? term(true, {c.layout.packing ? c.layout.packing->sequences() : c.batch, c.heads, 1, 1})
+                     ? term(true, {c.sequences(), c.heads, 1, 1})
                      : term(c.terms.alibi == TermChoice::Slopes::per_head, {c.heads, 1, 1, 1});
   Array d_bias = gradient_of(bias), d_alpha = gradient_of(alpha), d_delta = gradient_of(delta);
   Array d_sinks = gradient_of(sinks);
   std::unique_ptr<std::uint64_t> seed = std::make_unique<std::uint64_t>(0x8123456789ABCDEF);
   TileCounts counts{-1, -1, -1, -1};
 
+  // Tests and the oracle see k, v and delta by position. A paged call gets these copies, which `run` makes.
+  Array k_pages = pages_for(k, c.inputs), v_pages = pages_for(v, c.inputs),
+        delta_pages = pages_for(delta, c.terms.strides);
+  Table page_table = Table::zeros(std::array{c.key_batch(), c.is_paged() ? c.keys / c.cache->page_size : 0});
+  std::vector<int> entry_of_page;  // in the table, or -1
+  Table lengths = Table::list(c.cache.value_or(CacheChoice{}).lengths);
+  Table query_origins = Table::sums(c.cache.value_or(CacheChoice{}).queries);
+  Table indices = Table::zeros(c.indices.value_or(Index{}));
+
  private:
+  Array pages_for(const Array& array, Strides strides) const {
+    const auto [sequences, keys, heads, width] = array.shape();
+    const int size = c.is_paged() ? c.cache->page_size : 0;
+    return {size == 0 ? Index{} : Index{sequences * keys / size + 2, size, heads, width}, array.tensor().dtype, strides,
+            c.device};
+  }
   Array term(bool on, Index shape) const { return {on ? shape : Index{}, c.terms.dtype, c.terms.strides, c.device}; }
   Array gradient_of(const Array& term) const { return {term.shape(), c.terms.dtype, Strides::contiguous, c.device}; }
 };

@@ -1,4 +1,4 @@
-// Runs both passes on the CPU or on an emulated GPU, and compares them with the oracle. Any subset of terms will do:
+// Runs the passes on the CPU or on an emulated GPU, and compares them with the oracle. Any subset of terms will do:
 //
 //   check({.terms = {.bias = Index{1, 2, 1, 170}, .softcap = 2, .sinks = true}});
 #pragma once
@@ -59,6 +59,7 @@ inline void check(Experiment& e) {
   const Tolerance tolerance = tolerance_of(c);
   expect_close("out", e.out, expected.out, tolerance);
   expect_close("lse", e.lse, expected.lse, {0, tolerance.of_largest});
+  if (!c.has_backward()) return;
   expect_close("dq", e.dq, expected.dq, tolerance);
   expect_close("dk", e.dk, expected.dk, tolerance);
   expect_close("dv", e.dv, expected.dv, tolerance);

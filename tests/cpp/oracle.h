@@ -51,13 +51,15 @@ class Oracle {
     double by_product, by_gate;  // its derivatives by q . k and by alpha * delta
   };
 
-  Index key_index(int b, int h, int j) const { return {b, j, h / (c_.heads / c_.kv_heads), 0}; }
+  Index key_index(const Place& place, int h, int j) const {
+    return {place.key_batch, j, h / (c_.heads / c_.kv_heads), 0};
+  }
 
   Score score(const Place& place, int b, int h, int i, int j) const {
-    double x = dot(&q_[e_.q.position({b, i, h, 0})], &k_[e_.k.position(key_index(b, h, j))], c_.head_dim);
+    double x = dot(&q_[e_.q.position({b, i, h, 0})], &k_[e_.k.position(key_index(place, h, j))], c_.head_dim);
     double gate_slope = 1;
     if (terms_.gate) {
-      const double gate = alpha_[e_.alpha.position({b, i, h, 0})] * delta_[e_.delta.position(key_index(b, h, j))];
+      const double gate = alpha_[e_.alpha.position({b, i, h, 0})] * delta_[e_.delta.position(key_index(place, h, j))];
       const bool identity = terms_.gate == Gate::Activation::identity;
       x += identity ? gate : -std::log1p(std::exp(-gate));
       if (!identity) gate_slope = 1 / (1 + std::exp(gate));
@@ -67,7 +69,7 @@ class Oracle {
       slope /= std::pow(std::cosh(value / *cap), 2);
       value = *cap * std::tanh(value / *cap);
     }
-    if (terms_.bias) value += bias_[bias_position(b, h, i, j)];
+    if (terms_.bias) value += bias_[bias_position(place, h, i, j)];
     if (terms_.alibi != TermChoice::Slopes::none) {
       const int first = terms_.alibi == TermChoice::Slopes::per_head ? 0 : place.sequence * c_.heads;
       value -= slopes_[first + h] * std::abs(place.aligned_key - j);
@@ -75,8 +77,8 @@ class Oracle {
     return {j, value, slope, slope * gate_slope};
   }
 
-  std::size_t bias_position(int b, int h, int i, int j) const {
-    return e_.bias.position(bias_index(c_, e_.bias.shape(), {b, h, i, j}));
+  std::size_t bias_position(const Place& place, int h, int i, int j) const {
+    return e_.bias.position(broadcast_index(c_, e_.bias.shape(), {place.key_batch, h, i, j}));
   }
 
   // What dropout multiplies a weight by.
@@ -99,8 +101,7 @@ class Oracle {
 
     std::vector<Score> scores;
     double largest = sink;
-    for (int j = place.first_key; j < place.end_key; ++j) {
-      if (!c_.visible(b, h, i, j)) continue;
+    for (const int j : e_.keys_seen(b, h, i)) {
       const Score found = score(place, b, h, i, j);
       if (found.value != -kInfinity) scores.push_back(found);
       largest = std::max(largest, found.value);
@@ -113,15 +114,16 @@ class Oracle {
     const double mean = dot(&d_out_[out_at], &out_[out_at], c_.value_dim) - d_lse_[row];
     if (of_sink != 0) all.d_sinks.add(h, -mean * of_sink / sum);
     for (const auto& [j, value, by_product, by_gate] : scores) {
-      const Index key = key_index(b, h, j);
+      const Index key = key_index(place, h, j);
       const std::size_t k_at = e_.k.position(key), v_at = e_.v.position(key);
       const double weight = std::exp(value - largest) / sum, kept = survival(place, h, j);
       const double d_score = weight * (kept * dot(&d_out_[out_at], &v_[v_at], c_.value_dim) - mean);
       all.out.add_multiple(out_at, kept * weight, &v_[v_at], c_.value_dim);
+      if (!c_.has_backward()) continue;
       all.dv.add_multiple(v_at, kept * weight, &d_out_[out_at], c_.value_dim);
       all.dq.add_multiple(q_at, by_product * d_score, &k_[k_at], c_.head_dim);
       all.dk.add_multiple(k_at, by_product * d_score, &q_[q_at], c_.head_dim);
-      if (terms_.bias) all.d_bias.add(bias_position(b, h, i, j), d_score);
+      if (terms_.bias) all.d_bias.add(bias_position(place, h, i, j), d_score);
       if (terms_.gate) {
         const std::size_t alpha_at = e_.alpha.position({b, i, h, 0}), delta_at = e_.delta.position(key);
         all.d_alpha.add(alpha_at, by_gate * d_score * delta_[delta_at]);
