@@ -6,6 +6,7 @@
 #include "backend.h"
 #include "core/checks.h"
 #include "core/text.h"
+#include "mask/check.h"
 #include "scores/check.h"
 
 namespace tilewise {
@@ -20,9 +21,16 @@ const Backend& serving_backend(const Problem& problem) {
   return backend_of(problem.device());
 }
 
+Shape shape_of_call(const Tensor& q, const Tensor& k, const Tensor& v, const Mask& mask, const Layout& layout,
+                    const std::optional<Tensor>& bias) {
+  const bool bias_has_keys = bias && bias->rank == 4 && bias->shape[3] != 1;
+  return mask::with_most_keys(check_inputs(q, k, v, layout), mask, layout, bias_has_keys ? bias->shape[3] : kMaxLength);
+}
+
 std::array<TileShape, 2> tile_shapes(const Problem& problem) {
   const Backend& backend = serving_backend(problem);
-  return {backend.tile_shape(problem, Pass::forward), backend.tile_shape(problem, Pass::backward)};
+  return {backend.tile_shape(problem, Pass::forward),
+          backward_refusal(problem) ? TileShape{} : backend.tile_shape(problem, Pass::backward)};
 }
 
 struct FoundPlan {
@@ -31,12 +39,13 @@ struct FoundPlan {
 };
 
 // The mask's own plan if it has one for these tiles (another head dim may want others), else one in the workspace.
-// A gate's threshold makes the plan depend on more than the mask.
+// Indices and a gate's threshold make the plan depend on more than the mask.
 FoundPlan find_plan(const Backend& backend, const Call& call, Arena& workspace) {
   const Problem& problem = call.problem;
   const TileShape tile = backend.tile_shape(problem, call.pass());
   const auto& analysis = problem.mask().analysis();
-  if (analysis && analysis->tiles[static_cast<int>(call.pass())] == tile && !mask::has_gate_test(problem)) {
+  if (analysis && analysis->tiles[static_cast<int>(call.pass())] == tile && !problem.layout().indices &&
+      !mask::has_gate_test(problem)) {
     auto plan = mask::stored_plan(problem.mask(), problem.shape(), problem.layout(), call.pass());
     if (plan) return {*std::move(plan), false};
   }
@@ -49,6 +58,7 @@ std::size_t workspace_bytes(const Call& call, int threads) {
   if (call.pass() == Pass::forward) {
     check_outputs(call.problem, call.outputs);
   } else {
+    if (const auto reason = backward_refusal(call.problem)) throw UnsupportedError(*reason);
     check_gradients(call.problem, call.outputs, *call.gradients);
     scores::check_term_gradients(call.problem.terms(), *call.gradients);
   }
@@ -82,7 +92,7 @@ Problem::Problem(const Tensor& q, const Tensor& k, const Tensor& v, Options opti
       layout_(options.layout),
       terms_(options.terms),
       deterministic_(options.deterministic),
-      shape_(check_inputs(q, k, v)),
+      shape_(shape_of_call(q, k, v, mask_, layout_, terms_.bias)),
       scale_(check_scale(options.scale, shape_)) {
   check_mask(mask_, shape_, device(), layout_);
   scores::check_terms(*this);
@@ -96,6 +106,17 @@ std::optional<std::string> refusal(Device device) {
 std::optional<std::string> refusal(const Problem& problem) {
   if (auto reason = refusal(problem.device())) return reason;
   return backend_of(problem.device()).refusal(problem);
+}
+
+std::optional<std::string> backward_refusal(const Problem& problem) {
+  constexpr int kWidestHead = 256;
+  const Layout& layout = problem.layout();
+  if (layout.is_paged()) return "a call with a page_table has no backward pass";
+  if (layout.cache && layout.cache->cu_seqlens_q) return "packed queries over a cache have no backward pass";
+  if (const int dim = max(problem.shape().head_dim, problem.shape().value_dim); dim > kWidestHead) {
+    return concat("the head dim is ", dim, "; the backward pass takes up to ", kWidestHead);
+  }
+  return std::nullopt;
 }
 
 std::size_t forward_workspace_bytes(const Problem& problem, const Outputs& outputs, int threads) {
@@ -137,13 +158,15 @@ Mask plan(const Problem& problem, const Resources& resources) {
   const std::array<TileShape, 2> tiles = tile_shapes(problem);
   Arena storage(resources.workspace);
   const auto plans = mask::lay_out_analysis(problem.mask(), problem.shape(), problem.layout(), tiles, storage);
-  if (plans[0].tiles.stored) backend_of(problem.device()).build(plans, problem.device(), resources);
+  const std::span laid_out = std::span(plans).first(tiles[1] == TileShape{} ? 1 : 2);
+  if (plans[0].needs_building) backend_of(problem.device()).build(laid_out, problem.device(), resources);
   // Without a score matrix the mask was not read, so what is stored must not serve a call that has one.
   const bool has_scores = problem.shape().batch > 0 && problem.shape().heads > 0;
+  const bool serves = has_scores && !mask::is_cut_by_bias(problem.mask(), problem.shape(), problem.layout());
   return problem.mask().with_analysis(
       {.storage = Tensor::contiguous(resources.workspace, DType::uint8, {static_cast<i64>(bytes)}, problem.device()),
        .extent = Extent::of(problem.shape(), problem.layout()),
-       .tiles = has_scores ? tiles : std::array<TileShape, 2>{}});
+       .tiles = serves ? tiles : std::array<TileShape, 2>{}});
 }
 
 }  // namespace tilewise

@@ -90,6 +90,9 @@ struct Resources {
 std::optional<std::string> refusal(Device device);
 std::optional<std::string> refusal(const Problem& problem);
 
+// Why this problem has no backward pass on any device, or nothing if it has one.
+std::optional<std::string> backward_refusal(const Problem& problem);
+
 std::size_t forward_workspace_bytes(const Problem& problem, const Outputs& outputs, int threads = 1);
 void forward(const Problem& problem, const Outputs& outputs, const Resources& resources);
 
@@ -99,13 +102,15 @@ std::size_t backward_workspace_bytes(const Problem& problem, const Outputs& outp
 void backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients, const Resources& resources);
 
 // Analyses the problem's mask into the workspace, for both passes, and returns a mask that spares later calls that
-// step. The workspace and the mask's tensors must stay unchanged for as long as the result is used, and those
-// calls must have the same layout.
+// step. The workspace, the mask's tensors and a cache's lengths must stay unchanged for as long as the result is used,
+// and those calls must have the same layout. A plan holds no page table and no indices, and a call with indices does
+// without its analysis.
 std::size_t plan_bytes(const Problem& problem);
 Mask plan(const Problem& problem, const Resources& resources);
 
 // The part of Problem's checks that concerns the mask and the layout. Index values are checked only on the CPU: on a
-// GPU that would mean waiting for it, so kernels clamp them instead.
+// GPU that would mean waiting for it, so kernels clamp them instead. With a cache, `shape` needs its pages and
+// page_size, and its `keys` may be the capacity or what Problem::shape has; only the latter knows of the bias.
 void check_mask(const Mask& mask, const Shape& shape, Device device, const Layout& layout = {});
 
 }  // namespace tilewise

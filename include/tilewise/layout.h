@@ -9,7 +9,8 @@
 namespace tilewise {
 
 // As the tensors have them: for packed sequences, the batch is 1 and the lengths are totals. With a cache, `keys` is
-// the most that one sequence can have: the least of its capacity and the key axes of the mask and the bias.
+// the most that one sequence can have: its capacity, or with lengths the least of that and the key axes of the mask and
+// the bias.
 struct Shape {
   int batch = 0;
   int heads = 0;
@@ -18,6 +19,10 @@ struct Shape {
   int keys = 0;
   int head_dim = 0;
   int value_dim = 0;
+
+  // With a cache, the first two axes of k. Without a page table, each sequence has one page.
+  int pages = 0;
+  int page_size = 0;
 
   // How many query heads share one head of k and v.
   int group() const { return kv_heads == 0 ? 0 : heads / kv_heads; }
@@ -75,13 +80,19 @@ struct Layout {
   }
 
   bool is_paged() const { return cache && cache->page_table; }
+  bool has_lengths() const { return cache && cache->lengths; }
+
+  // How many keys one sequence has room for.
+  int capacity(const Shape& shape) const;
 };
 
-// What two calls must have in common to share a plan, beside the values of cu_seqlens.
+// What two calls must have in common to share a plan, beside the values of cu_seqlens and of a cache's lengths. They
+// may differ in their page tables and indices.
 struct Extent {
-  std::int64_t queries = 0, keys = 0;
+  std::int64_t queries = 0, keys = 0;     // with a cache, `keys` is the capacity
   std::optional<std::int64_t> sequences;  // if packed
   std::optional<Offsets> offsets;
+  std::optional<std::int64_t> lengths;  // with a cache, how many it has: 0 or B
 
   static Extent of(const Shape& shape, const Layout& layout);
   bool operator==(const Extent&) const = default;

@@ -1,5 +1,6 @@
 // What the forward pass visits under a mask. All tensors must be on the CPU; copy a GPU's there first. A mask that
-// `plan` returned is read as it was planned, and any other is cut into 128 x 128 tiles.
+// `plan` returned is read as it was planned, and any other is cut into 128 x 128 tiles. A layout's indices are left
+// out.
 #pragma once
 
 #include <vector>
@@ -8,10 +9,10 @@
 
 namespace tilewise {
 
-// The share of all tiles that are visited; 0 if there are none. Packed, only the tiles within sequences count.
+// The share of all tiles that are visited; 0 if there are none. Only the tiles within sequences count.
 double tile_density(const Mask& mask, const Shape& shape, const Layout& layout = {});
 
-// Positions are those in the tensors.
+// Positions are those in the tensors; with a cache, those of keys are in their sequence.
 struct VisitedTile {
   int first_query, queries, first_key, keys;
   bool partial;

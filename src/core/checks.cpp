@@ -88,23 +88,31 @@ void check_device(std::string_view name, const Tensor& tensor, Device device) {
   }
 }
 
-Shape check_inputs(const Tensor& q, const Tensor& k, const Tensor& v) {
+Axis batch_axis(const Shape& shape, const Layout& layout, bool has_queries) {
+  if (layout.packing || (has_queries && layout.cu_seqlens_q() != nullptr)) return {"1", {1}};
+  return {"B|1", {layout.sequences(shape), 1}};
+}
+
+Shape check_inputs(const Tensor& q, const Tensor& k, const Tensor& v, const Layout& layout) {
   if (q.dtype != DType::float32 && q.dtype != DType::bfloat16 && q.dtype != DType::float16 &&
       q.dtype != DType::float64) {
     throw TypeError(concat("q has dtype ", q.dtype, "; expected float32, bfloat16, float16 or float64"));
   }
   check_input("q", q, "[B, Sq, H, D]", q);
-  check_input("k", k, "[B, Sk, Hkv, D]", q);
-  check_input("v", v, "[B, Sk, Hkv, Dv]", q);
+  const bool paged = layout.is_paged();
+  check_input("k", k, paged ? "[pages, page_size, Hkv, D]" : "[B, Sk, Hkv, D]", q);
+  check_input("v", v, paged ? "[pages, page_size, Hkv, Dv]" : "[B, Sk, Hkv, Dv]", q);
   const Shape shape{.batch = static_cast<int>(q.shape[0]),
                     .heads = static_cast<int>(q.shape[2]),
                     .kv_heads = static_cast<int>(k.shape[2]),
                     .queries = static_cast<int>(q.shape[1]),
                     .keys = static_cast<int>(k.shape[1]),
                     .head_dim = static_cast<int>(q.shape[3]),
-                    .value_dim = static_cast<int>(v.shape[3])};
-  const Axis batch{"B", {shape.batch}};
-  const Axis keys{"Sk", {shape.keys}};
+                    .value_dim = static_cast<int>(v.shape[3]),
+                    .pages = layout.cache ? static_cast<int>(k.shape[0]) : 0,
+                    .page_size = layout.cache ? static_cast<int>(k.shape[1]) : 0};
+  const Axis batch{paged ? "pages" : "B", {layout.cache ? shape.pages : shape.batch}};
+  const Axis keys{paged ? "page_size" : "Sk", {shape.keys}};
   const Axis kv_heads{"Hkv", {shape.kv_heads}};
   check_shape("k", k, {batch, keys, kv_heads, {"D", {shape.head_dim}}});
   check_shape("v", v, {batch, keys, kv_heads, {"Dv", {shape.value_dim}}});

@@ -30,6 +30,12 @@ struct Axis {
   std::string_view name;
   Sizes sizes;
   std::optional<std::int64_t> or_at_least;
+
+  Axis or_one() const {
+    Axis wider = *this;
+    wider.sizes.add(1);
+    return wider;
+  }
 };
 
 void check_shape(std::string_view name, const Tensor& tensor, std::initializer_list<Axis> axes);
@@ -37,7 +43,12 @@ void check_dtype(std::string_view name, const Tensor& tensor, DType dtype);
 void check_contiguous(std::string_view name, const Tensor& tensor);
 void check_device(std::string_view name, const Tensor& tensor, Device device);
 
-Shape check_inputs(const Tensor& q, const Tensor& k, const Tensor& v);
+// The first axis of a mask's or a term's tensor that has an entry per token. Tokens that are packed are one batch
+// entry, and over a cache only the queries are.
+Axis batch_axis(const Shape& shape, const Layout& layout, bool has_queries);
+
+// With a cache, `keys` is still the second axis of k; see mask::with_most_keys.
+Shape check_inputs(const Tensor& q, const Tensor& k, const Tensor& v, const Layout& layout);
 double check_scale(std::optional<double> scale, const Shape& shape);
 void check_outputs(const Problem& problem, const Outputs& outputs);
 void check_gradients(const Problem& problem, const Outputs& outputs, const Gradients& gradients);

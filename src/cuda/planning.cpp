@@ -24,6 +24,7 @@ void build_plans(std::span<const mask::Plan> plans, const Stream& stream) {
     module.launch("bound_keys", warp_per(gate->tasks(mask::GateTest::kKeyBlocks)), &*gate);
     module.launch("keep_blocks", warp_per(gate->tasks(mask::GateTest::kQueryBlocks)), &*gate, program.leaves.data());
   }
+  if (!plans.front().tiles.stored) return;
   module.launch("classify_tiles", {maps.stored_strips(), kHelperThreads}, &maps, program.leaves.data());
   module.launch("order_strips", warp_per(maps.stored_strips()), &maps);
 }

@@ -1,4 +1,6 @@
 // Checks the shapes, dtypes and devices of a mask and a layout against the call that uses them.
+#include "mask/check.h"
+
 #include "core/checks.h"
 #include "core/text.h"
 #include "mask/check_values.h"
@@ -20,11 +22,24 @@ void check_tensor(std::string_view name, const Tensor& tensor, Elements elements
   check_device(name, tensor, device);
 }
 
-void check_layout(const Layout& layout, const Shape& shape, Device device) {
+void check_combination(const Layout& layout) {
+  if (layout.cache && layout.packing) {
+    throw ValueError("cu_seqlens_k is given with kv_lengths or page_table; expected only cu_seqlens_q over a cache");
+  }
+  if (layout.offsets && (layout.cache || layout.indices)) {
+    throw ValueError(concat("q_offset and k_offset are given with ",
+                            layout.cache ? "kv_lengths or page_table" : "kv_indices", "; expected one or the other"));
+  }
   if (layout.packing && layout.offsets) {
     throw ValueError(
         "q_offset and k_offset are given with cu_seqlens_q; expected a slice or packed sequences, not both");
   }
+}
+
+bool has_queries(const Tensor& tensor) { return tensor.shape[2] != 1; }
+
+void check_layout(const Layout& layout, const Shape& shape, Device device) {
+  check_combination(layout);
   if (const auto& offsets = layout.offsets) {
     const auto check_offset = [](std::string_view name, i64 offset, int length) {
       if (offset >= 0 && offset <= kMaxLength - length) return;
@@ -33,13 +48,41 @@ void check_layout(const Layout& layout, const Shape& shape, Device device) {
     check_offset("q_offset", offsets->query, shape.queries);
     check_offset("k_offset", offsets->key, shape.keys);
   }
-  if (const auto& packing = layout.packing) {
+  if (const Tensor* origins = layout.cu_seqlens_q()) {
     if (shape.batch != 1) throw ValueError(concat("q has batch ", shape.batch, "; expected 1 for packed sequences"));
-    check_tensor("cu_seqlens_q", packing->cu_seqlens_q, Elements::integers, {{"B+1", {}, 1}}, device);
+    check_tensor("cu_seqlens_q", *origins, Elements::integers, {{"B+1", {}, 1}}, device);
+  }
+  if (const auto& packing = layout.packing) {
     check_tensor("cu_seqlens_k", packing->cu_seqlens_k, Elements::integers, {{"B+1", {packing->sequences() + 1}}},
                  device);
   }
+  if (layout.cache) mask::check_cache(*layout.cache, layout.sequences(shape), shape, device);
+  if (const auto& indices = layout.indices) {
+    const bool are_packed = layout.cu_seqlens_q() != nullptr && has_queries(*indices);
+    const Axis batch = are_packed ? Axis{"1", {1}} : Axis{"B|1", {layout.sequences(shape), 1}};
+    check_tensor("kv_indices", *indices, Elements::integers,
+                 {batch, {"Hkv|1", {shape.kv_heads, 1}}, {"Sq|1", {shape.queries, 1}}, {"n", {}, 0}}, device);
+  }
 }
+
+// How many keys a term has entries for. A tensor of the wrong rank sets no limit, and is reported later.
+struct KeysCovered {
+  static i64 along(const Tensor& tensor, int rank, int axis, i64 keys_per_entry = 1) {
+    if (tensor.rank != rank || keys_per_entry < 1) return kMaxLength;
+    return clamp<i64>(tensor.shape[axis], 0, kMaxLength) * min<i64>(keys_per_entry, kMaxLength);
+  }
+
+  i64 operator()(const Mask::Documents& documents) const {
+    return along(documents.key_ids ? *documents.key_ids : documents.ids, 2, 1);
+  }
+  i64 operator()(const Mask::ColumnRanges& ranges) const { return along(ranges.bounds, 4, 2); }
+  i64 operator()(const Mask::Blocks& blocks) const { return along(blocks.keep, 4, 3, blocks.keys); }
+  i64 operator()(const Mask::BitTiles& tiles) const { return along(tiles.codes, 4, 3, mask::BitTiles::kSize); }
+  i64 operator()(const Mask::Dense& dense) const {
+    return dense.keep.shape[3] == 1 ? kMaxLength : along(dense.keep, 4, 3);
+  }
+  i64 operator()(const auto& /*without_key_axis*/) const { return kMaxLength; }
+};
 
 class TermCheck {
  public:
@@ -47,7 +90,7 @@ class TermCheck {
       : shape_(shape),
         layout_(layout),
         device_(device),
-        sequences_(layout.packing ? layout.packing->sequences() : shape.batch),
+        sequences_(layout.sequences(shape)),
         queries_(layout.offsets.value_or(Offsets{}).query + shape.queries),
         keys_(layout.offsets.value_or(Offsets{}).key + shape.keys) {}
 
@@ -66,26 +109,26 @@ class TermCheck {
   }
 
   void operator()(const Mask::Documents& documents) const {
-    const auto check_ids = [&](std::string_view name, const Tensor& ids, const Axis& tokens) {
-      check_tensor(name, ids, Elements::integers, {per_batch_entry(), tokens}, device_);
+    const auto check_ids = [&](std::string_view name, const Tensor& ids, const Axis& tokens, bool of_queries = false) {
+      check_tensor(name, ids, Elements::integers, {batch_axis(shape_, layout_, of_queries), tokens}, device_);
     };
     if (documents.key_ids) {
-      check_ids("documents: ids", documents.ids, global("Sq", queries_));
-      check_ids("documents: key_ids", *documents.key_ids, global("Sk", keys_));
+      check_ids("documents: ids", documents.ids, global("Sq", queries_), true);
+      check_ids("documents: key_ids", *documents.key_ids, of_keys(global("Sk", keys_)));
     } else if (layout_.offsets) {
       check_ids("documents: ids", documents.ids, global("S", max(queries_, keys_)));
-    } else if (!layout_.packing && queries_ > keys_) {
+    } else if (layout_.cu_seqlens_q() == nullptr && queries_ > keys_) {
       throw ValueError(concat("documents: ids of ", keys_, " keys cannot name ", queries_,
                               " queries; expected the queries' ids, and key_ids beside them"));
     } else {
-      check_ids("documents: ids", documents.ids, global("Sk", keys_));
+      check_ids("documents: ids", documents.ids, of_keys(global("Sk", keys_)));
     }
   }
 
   void operator()(const Mask::ColumnRanges& ranges) const {
     const Axis bounds = ranges.causal ? Axis{"n (causal)", {1, 2}} : Axis{"n (not causal)", {2, 4}};
     check_tensor("column_ranges: x", ranges.bounds, Elements::integers,
-                 {per_batch_entry(), per_head(), global("Sk", keys_), bounds}, device_);
+                 {batch_axis(shape_, layout_, false), per_head(), of_keys(global("Sk", keys_)), bounds}, device_);
   }
 
   void operator()(const Mask::Blocks& blocks) const {
@@ -95,7 +138,7 @@ class TermCheck {
     const auto count = [](i64 length, i64 size) { return ceil_div(length, min<i64>(size, kMaxLength)); };
     check_tensor("blocks: keep", blocks.keep, Elements::either,
                  {per_sequence(), per_head(), longest(global("ceil(Sq/size)", count(queries_, blocks.queries))),
-                  longest(global("ceil(Sk/size)", count(keys_, blocks.keys)))},
+                  longest_keys(global("ceil(Sk/size)", count(keys_, blocks.keys)))},
                  device_);
   }
 
@@ -103,7 +146,7 @@ class TermCheck {
     constexpr int kSize = mask::BitTiles::kSize;
     check_tensor("bit_tiles: codes", tiles.codes, Elements::integers,
                  {per_sequence(), per_head(), longest({"ceil(Sq/128)", {ceil_div(shape_.queries, kSize)}}),
-                  longest({"ceil(Sk/128)", {ceil_div(shape_.keys, kSize)}})},
+                  longest_keys({"ceil(Sk/128)", {ceil_div(shape_.keys, kSize)}})},
                  device_);
     check_tensor("bit_tiles: bitmaps", tiles.bitmaps, Elements::integers,
                  {{"n", {}, 0}, {"128", {kSize}}, {"4", {kSize / mask::kWordBits}}}, device_);
@@ -113,12 +156,9 @@ class TermCheck {
   }
 
   void operator()(const Mask::Dense& dense) const {
-    const auto or_one = [](Axis axis) {
-      axis.sizes.add(1);
-      return axis;
-    };
     check_tensor("dense: keep", dense.keep, Elements::bools,
-                 {per_batch_entry(), per_head(), or_one(global("Sq|1", queries_)), or_one(global("Sk|1", keys_))},
+                 {batch_axis(shape_, layout_, has_queries(dense.keep)), per_head(), global("Sq|1", queries_).or_one(),
+                  of_keys(global("Sk|1", keys_)).or_one()},
                  device_);
   }
 
@@ -131,8 +171,6 @@ class TermCheck {
   }
 
  private:
-  // Packed, a tensor with a value per token is one batch entry; any other has an entry per sequence.
-  Axis per_batch_entry() const { return layout_.packing ? Axis{"1", {1}} : per_sequence(); }
   Axis per_sequence() const { return {"B|1", {sequences_, 1}}; }
   Axis per_head() const { return {"H|Hkv|1", {shape_.heads, shape_.kv_heads, 1}}; }
 
@@ -143,7 +181,11 @@ class TermCheck {
   }
 
   // Packed, it must fit the longest sequence, which only the values tell.
-  Axis longest(const Axis& axis) const { return layout_.packing ? Axis{axis.name, {}, 0} : axis; }
+  Axis longest(const Axis& axis) const { return layout_.cu_seqlens_q() != nullptr ? Axis{axis.name, {}, 0} : axis; }
+  Axis longest_keys(const Axis& axis) const { return layout_.packing ? longest(axis) : of_keys(axis); }
+
+  // Over a cache, it may be longer.
+  Axis of_keys(const Axis& axis) const { return layout_.cache ? Axis{axis.name, {}, *axis.sizes.begin()} : axis; }
 
   const Shape& shape_;
   const Layout& layout_;
@@ -155,6 +197,8 @@ std::string describe(const Extent& extent) {
   std::string text = concat(extent.queries, " queries and ", extent.keys, " keys");
   if (extent.sequences) text += concat(" in ", *extent.sequences, " packed sequences");
   if (extent.offsets) text += concat(" at offsets ", extent.offsets->query, " and ", extent.offsets->key);
+  if (extent.lengths)
+    text += *extent.lengths == 0 ? " in a full cache" : concat(" with ", *extent.lengths, " kv_lengths");
   return text;
 }
 
@@ -172,9 +216,41 @@ void check_leaf_count(const Mask& mask) {
 
 }  // namespace
 
+void mask::check_cache(const Cache& cache, int sequences, const Shape& shape, Device device) {
+  const Axis batch{"B", {sequences}};
+  if (cache.lengths) check_tensor("kv_lengths", *cache.lengths, Elements::integers, {batch}, device);
+  if (cache.page_table) {
+    check_tensor("page_table", *cache.page_table, Elements::integers, {batch, {"max_pages", {}, 0}}, device);
+    if (shape.page_size < 1) throw ValueError(concat("k has pages of ", shape.page_size, " keys; expected 1 or more"));
+  } else if (shape.pages != sequences) {
+    throw ValueError(concat("k has batch ", shape.pages, "; expected an entry for each of the ", sequences,
+                            " sequences, or a page_table"));
+  }
+}
+
+Shape mask::with_most_keys(Shape shape, const Mask& mask, const Layout& layout, std::int64_t limit) {
+  if (!layout.cache) return shape;
+  i64 keys = layout.capacity(shape);
+  // Without lengths each sequence fills its room, and a shorter key axis is an error.
+  if (layout.has_lengths()) {
+    keys = clamp<i64>(limit, 0, keys);
+    for (const Mask::Term& term : mask.terms()) keys = min(keys, std::visit(KeysCovered{}, term));
+  }
+  shape.keys = static_cast<int>(keys);
+  return shape;
+}
+
+int Layout::capacity(const Shape& shape) const {
+  if (!cache) return shape.keys;
+  const i64 pages = cache->page_table ? clamp<i64>(cache->page_table->shape[1], 0, kMaxLength) : 1;
+  return static_cast<int>(min<i64>(pages * shape.page_size, kMaxLength));
+}
+
 Extent Extent::of(const Shape& shape, const Layout& layout) {
-  return {shape.queries, shape.keys, layout.packing ? std::optional(layout.packing->sequences()) : std::nullopt,
-          layout.offsets};
+  Extent extent{.queries = shape.queries, .keys = layout.capacity(shape), .offsets = layout.offsets};
+  if (layout.cu_seqlens_q() != nullptr) extent.sequences = layout.sequences(shape);
+  if (const auto& cache = layout.cache) extent.lengths = cache->lengths ? cache->lengths->shape[0] : 0;
+  return extent;
 }
 
 void check_mask(const Mask& mask, const Shape& shape, Device device, const Layout& layout) {
@@ -187,11 +263,10 @@ void check_mask(const Mask& mask, const Shape& shape, Device device, const Layou
           concat("mask was planned for ", describe(analysis->extent), "; expected this call's ", describe(extent)));
     }
   }
-  for (const Mask::Term& term : mask.terms()) std::visit(TermCheck(shape, layout, device), term);
+  const Shape fitted = mask::with_most_keys(shape, mask, layout, shape.keys);
+  for (const Mask::Term& term : mask.terms()) std::visit(TermCheck(fitted, layout, device), term);
   check_leaf_count(mask);
-  // `plan` has checked the values that it stored.
-  const bool is_stored = analysis && analysis->tiles[0] != TileShape{};
-  if (device.kind == Device::Kind::cpu && !is_stored) mask::check_values(mask, shape, layout);
+  if (device.kind == Device::Kind::cpu) mask::check_values(mask, fitted, layout);
 }
 
 }  // namespace tilewise

@@ -61,9 +61,16 @@ std::vector<int> read_cu_seqlens(std::string_view name, const Tensor& tensor, in
 class ValueCheck {
  public:
   ValueCheck(const Shape& shape, const Layout& layout) : shape_(shape), layout_(layout) {
-    if (!layout.packing) return;
-    query_origins_ = read_cu_seqlens("cu_seqlens_q", layout.packing->cu_seqlens_q, shape.queries);
-    key_origins_ = read_cu_seqlens("cu_seqlens_k", layout.packing->cu_seqlens_k, shape.keys);
+    if (const Tensor* origins = layout.cu_seqlens_q()) {
+      query_origins_ = read_cu_seqlens("cu_seqlens_q", *origins, shape.queries);
+    }
+    if (layout.packing) key_origins_ = read_cu_seqlens("cu_seqlens_k", layout.packing->cu_seqlens_k, shape.keys);
+    if (layout.cache && layout.cache->lengths) {
+      const bool is_cut = shape.keys < layout.capacity(shape);
+      check_range("kv_lengths", *layout.cache->lengths, 0,
+                  is_cut ? "the key axis of the mask or the bias, " : "the cache's capacity, ",
+                  [&](const auto&) { return shape.keys; });
+    }
   }
 
   void operator()(const Mask::Window& /*window*/) const {}
@@ -82,6 +89,7 @@ class ValueCheck {
   }
 
   void operator()(const Mask::ColumnRanges& ranges) const {
+    if (layout_.cache) return;
     check_range("column_ranges: x", ranges.bounds, 0, "Sq = ", [&](const auto& at) -> i64 {
       if (!layout_.packing) return layout_.offsets ? kNoLimit : shape_.queries;
       const auto next = std::upper_bound(key_origins_.begin(), key_origins_.end(), at[2]) - key_origins_.begin();
@@ -116,7 +124,7 @@ class ValueCheck {
   // For each packed sequence that has scores. Without packing, the shapes have already told.
   template <class Holds>
   void require_of_sequences(std::string_view name, std::string_view expected, Holds holds) const {
-    for (std::size_t next = 1; next < query_origins_.size(); ++next) {
+    for (std::size_t next = 1; next < key_origins_.size(); ++next) {
       const int queries = query_origins_[next] - query_origins_[next - 1];
       const int keys = key_origins_[next] - key_origins_[next - 1];
       if (queries == 0 || keys == 0 || holds(queries, keys)) continue;
@@ -134,6 +142,8 @@ class ValueCheck {
 
 void check_values(const Mask& mask, const Shape& shape, const Layout& layout) {
   const ValueCheck check(shape, layout);
+  // `plan` has checked the values that it stored.
+  if (const auto& analysis = mask.analysis(); analysis && analysis->tiles[0] != TileShape{}) return;
   for (const Mask::Term& term : mask.terms()) std::visit(check, term);
 }
 

@@ -82,12 +82,12 @@ struct GateTest {
 
   Sequences sequences;
   int batch, heads;
-  Extremes* deltas;  // [batch, heads, ids of kKeyBlocks], without the keys that the bias hides
+  Extremes* deltas;  // [entries, heads, ids] of kKeyBlocks, without the keys that the bias hides
   KeptBlocks kept;
   void* counts;  // a TileCounts, or null
 
   // Each step has a task for every block of one side, in every batch entry and head.
-  TILEWISE_INLINE i64 tasks(Tiling side) const { return i64{batch} * heads * sequences.tile_ids(side); }
+  TILEWISE_INLINE i64 tasks(Tiling side) const { return i64{entries(side)} * heads * ids(side); }
 
   // The first step, once the sequences have their origins.
   template <class Team = Alone>
@@ -135,12 +135,25 @@ struct GateTest {
     TILEWISE_INLINE static float splat(float x) { return x; }
   };
 
+  // Keys in a cache have a batch entry per sequence, even where the queries are packed.
+  TILEWISE_INLINE bool is_in_cache(Tiling side) const { return side.of_keys && sequences.cached; }
+  TILEWISE_INLINE int entries(Tiling side) const {
+    return is_in_cache(side) && sequences.packed ? sequences.count : batch;
+  }
+  TILEWISE_INLINE int ids(Tiling side) const {
+    return is_in_cache(side) ? ceil_div(sequences.keys, side.size) : sequences.tile_ids(side);
+  }
+
   // Neighbouring tasks are neighbouring heads, whose gates usually share lines of the cache.
   TILEWISE_INLINE PlacedTile block_of(Tiling side, i64 task) const {
-    const int ids = sequences.tile_ids(side);
-    const i64 of_heads = task / heads;
-    PlacedTile block = sequences.locate(static_cast<int>(of_heads / ids), static_cast<int>(task % heads), side,
-                                        static_cast<int>(of_heads % ids));
+    const int head = static_cast<int>(task % heads);
+    const int entry = static_cast<int>(task / heads / ids(side));
+    const int id = static_cast<int>(task / heads % ids(side));
+    if (is_in_cache(side)) {
+      const Slice slice = sequences.slice(entry, head);
+      return {slice, id, id < key_blocks(slice)};
+    }
+    PlacedTile block = sequences.locate(entry, head, side, id);
     block.exists = block.exists && !sequences.is_padding(block.slice);
     return block;
   }
@@ -148,12 +161,12 @@ struct GateTest {
   TILEWISE_INLINE static int key_blocks(Slice slice) { return ceil_div(slice.keys, KeptBlocks::kSize); }
 
   TILEWISE_INLINE Extremes* deltas_of(Slice slice) const {
-    return deltas + (i64{slice.batch} * heads + slice.head) * sequences.tile_ids(kKeyBlocks) +
-           sequences.first_tile_id(slice, kKeyBlocks);
+    const i64 set = i64{sequences.cached ? slice.sequence : slice.batch} * heads + slice.head;
+    return deltas + set * ids(kKeyBlocks) + (sequences.cached ? 0 : sequences.first_tile_id(slice, kKeyBlocks));
   }
 
   TILEWISE_INLINE Extremes delta_of(Slice slice, int key) const {
-    const Extremes own = Extremes::of(delta.at(slice, 0, key));
+    const Extremes own = Extremes::of(delta.at(sequences.row_of(slice, key), slice.head));
     const bool hidden = key_bias.data != nullptr && key_bias.at(slice, 0, key) == -Extremes::infinity();
     return hidden ? Extremes::of_nothing() : own;
   }

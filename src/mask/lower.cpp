@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "mask/check.h"
 #include "mask/plan.h"
 #include "scores/lower.h"
 
@@ -204,23 +205,13 @@ class Lowering {
   Arena& storage_;
 };
 
-Sequences sequences_of(const Shape& shape, const Layout& layout, Arena& storage) {
-  Sequences sequences{.queries = shape.queries, .keys = shape.keys, .packed = layout.packing.has_value()};
-  if (!layout.packing) return sequences;
-  sequences.count = layout.packing->sequences();
-  sequences.cu_seqlens_q = integers_of(layout.packing->cu_seqlens_q);
-  sequences.cu_seqlens_k = integers_of(layout.packing->cu_seqlens_k);
-  sequences.origins = storage.take<Sequences::Origin>(sequences.count + 2);
-  return sequences;
-}
-
 // The part of a plan that does not depend on the pass.
 Plan lower(const Mask& mask, const Shape& shape, const Layout& layout, Arena& storage) {
   Plan plan{.tiles = {.sequences = sequences_of(shape, layout, storage),
-                      .batches = 1,
+                      .batches = layout.has_lengths() ? max(1, shape.batch) : 1,
                       .entries = 1,
                       .heads_per_entry = Divisor::of(std::max({1, shape.heads, shape.kv_heads})),
-                      .stored = layout.packing.has_value()}};
+                      .stored = layout.cu_seqlens_q() != nullptr}};
   Lowering lowering(shape, layout, plan, storage);
   // With no score matrix, a leaf's tensor may have no element to read.
   if (shape.batch == 0 || shape.heads == 0) {
@@ -228,6 +219,7 @@ Plan lower(const Mask& mask, const Shape& shape, const Layout& layout, Arena& st
   } else {
     for (const Mask::Term& term : mask.terms()) std::visit(lowering, term);
   }
+  plan.needs_building = plan.tiles.stored;
   return plan;
 }
 
@@ -239,10 +231,15 @@ std::optional<double> gate_threshold(const Problem& problem) {
 KeptBlocks lay_out_kept_blocks(const Shape& shape, const Sequences& sequences, Arena& storage) {
   constexpr int kSize = KeptBlocks::kSize;
   const int words_per_row = ceil_div(shape.keys, kSize * kWordBits);
-  const i64 words_per_set =
-      sequences.packed ? first_word_of(sequences.count + 1, shape.queries / kSize, shape.keys / kSize, words_per_row)
-                       : i64{ceil_div(shape.queries, kSize)} * words_per_row;
-  return {storage.take<u32>(words_per_set * shape.batch * shape.heads), words_per_set, words_per_row, shape.heads,
+  const int spare_words = sequences.spare_words(words_per_row);
+  const i64 words_per_set = sequences.packed ? first_word_of(sequences.count + 1, shape.queries / kSize,
+                                                             shape.keys / kSize, words_per_row, spare_words)
+                                             : i64{ceil_div(shape.queries, kSize)} * words_per_row;
+  return {storage.take<u32>(words_per_set * shape.batch * shape.heads),
+          words_per_set,
+          words_per_row,
+          spare_words,
+          shape.heads,
           sequences.packed};
 }
 
@@ -265,6 +262,7 @@ void add_gate_test(const Problem& problem, Plan& plan, Arena& storage) {
   plan.gate = gate;
   plan.program.leaves.push_back({.kept_blocks = gate.kept});
   plan.program.ops.insert(plan.program.ops.end(), {Op::kept_blocks, Op::both});
+  plan.needs_building = true;
   tiles.stored = true;
   tiles.batches = shape.batch;
   tiles.entries = shape.heads;
@@ -283,7 +281,6 @@ Plan cut_into_tiles(Plan plan, Pass pass, TileShape tile, Arena& storage) {
   tiles.words_per_strip = ceil_div(visited_tokens, tiles.visited.size * kWordBits);
   tiles.words_per_set = sequences.packed ? tiles.word_offset(owned_tokens, visited_tokens, sequences.count + 1)
                                          : i64{tiles.strips} * tiles.words_per_strip;
-  plan.needs_building = tiles.stored;
   if (tiles.stored) {
     tiles.words = storage.take<TileWord>(tiles.words_per_set * tiles.batches * tiles.entries);
     tiles.counts = storage.take<int>(tiles.stored_strips());
@@ -305,19 +302,52 @@ Integers integers_of(const Tensor& tensor) {
   return view;
 }
 
+Sequences sequences_of(const Shape& shape, const Layout& layout, Arena& storage) {
+  Sequences sequences{.queries = shape.queries, .keys = shape.keys};
+  if (const Tensor* cu_seqlens_q = layout.cu_seqlens_q()) {
+    sequences.packed = true;
+    sequences.count = layout.sequences(shape);
+    sequences.cu_seqlens_q = integers_of(*cu_seqlens_q);
+    if (layout.packing) sequences.cu_seqlens_k = integers_of(layout.packing->cu_seqlens_k);
+    sequences.origins = storage.take<Sequences::Origin>(sequences.count + 2);
+  }
+  if (const auto& cache = layout.cache) {
+    sequences.cached = true;
+    sequences.paged = cache->page_table.has_value();
+    if (cache->lengths) sequences.lengths = integers_of(*cache->lengths);
+    if (cache->page_table) sequences.pages.table = integers_of(*cache->page_table);
+    sequences.pages.size = Divisor::of(max(1, shape.page_size));
+    sequences.pages.count = shape.pages;
+  }
+  return sequences;
+}
+
+Indices indices_of(const Tensor& tensor, const Shape& shape) {
+  Integers positions = integers_of(tensor);
+  for (const int axis : {kSequence, kHead, kRow}) {
+    if (tensor.shape[axis] == 1) positions.stride[axis] = 0;
+  }
+  positions.heads_per_entry = Divisor::of(max(1, tensor.shape[kHead] == 1 ? shape.heads : shape.group()));
+  return {positions, static_cast<int>(tensor.shape[kColumn]), true, positions.stride[kRow] != 0};
+}
+
 Plan lay_out_plan(const Mask& mask, const Shape& shape, const Layout& layout, Pass pass, TileShape tile,
                   Arena& storage) {
   return cut_into_tiles(lower(mask, shape, layout, storage), pass, tile, storage);
 }
 
 bool has_gate_test(const Problem& problem) {
-  return gate_threshold(problem) && problem.shape().batch > 0 && problem.shape().heads > 0 &&
-         scores::kinds_of(problem, nullptr).bias != scores::Bias::per_element;
+  return gate_threshold(problem) && !problem.layout().indices && problem.shape().batch > 0 &&
+         problem.shape().heads > 0 && scores::kinds_of(problem, nullptr).bias != scores::Bias::per_element;
 }
 
 Plan lay_out_plan(const Problem& problem, Pass pass, TileShape tile, Arena& storage) {
   Plan plan = lower(problem.mask(), problem.shape(), problem.layout(), storage);
   if (has_gate_test(problem)) add_gate_test(problem, plan, storage);
+  if (const auto& indices = problem.layout().indices; indices && pass == Pass::forward) {
+    plan.indices = indices_of(*indices, problem.shape());
+    plan.tiles.stored = false;
+  }
   return cut_into_tiles(std::move(plan), pass, tile, storage);
 }
 
@@ -325,12 +355,18 @@ std::array<Plan, 2> lay_out_analysis(const Mask& mask, const Shape& shape, const
                                      const std::array<TileShape, 2>& tiles, Arena& storage) {
   const Plan lowered = lower(mask, shape, layout, storage);
   return {cut_into_tiles(lowered, Pass::forward, tiles[0], storage),
-          cut_into_tiles(lowered, Pass::backward, tiles[1], storage)};
+          tiles[1] == TileShape{} ? Plan{} : cut_into_tiles(lowered, Pass::backward, tiles[1], storage)};
+}
+
+bool is_cut_by_bias(const Mask& mask, const Shape& shape, const Layout& layout) {
+  return with_most_keys(shape, mask, layout, kMaxLength).keys != shape.keys;
 }
 
 std::optional<Plan> stored_plan(const Mask& mask, const Shape& shape, const Layout& layout, Pass pass) {
   const auto& analysis = mask.analysis();
-  if (!analysis || analysis->tiles[0] == TileShape{}) return std::nullopt;
+  if (!analysis || analysis->tiles[static_cast<int>(pass)] == TileShape{} || is_cut_by_bias(mask, shape, layout)) {
+    return std::nullopt;
+  }
   Arena storage(analysis->storage.data);
   std::array<Plan, 2> plans = lay_out_analysis(mask, shape, layout, analysis->tiles, storage);
   if (std::cmp_not_equal(storage.used(), analysis->storage.elements())) return std::nullopt;

@@ -70,6 +70,7 @@ void build_on_host(const Plan& plan, int threads) {
   if (tiles.sequences.packed) tiles.sequences.find_origins();
   parallel_for(threads, threads, [&](i64 share, int) { digest(plan.program, share, threads); });
   if (plan.gate) test_gate(*plan.gate, plan.program, threads);
+  if (!tiles.stored) return;
   parallel_for(tiles.stored_strips(), threads, [&](i64 stored, int) {
     const auto [slice, strip, exists] = tiles.stored_strip(stored);
     if (exists && strip % kWordBits == 0) screen(plan, slice, strip);

@@ -38,26 +38,36 @@ struct Plan {
 };
 
 // Gives a checked mask its place in `storage`, whose size follows from the shapes alone. Nothing is read or written:
-// if it `needs_building`, a back end must do that before it is used.
+// if it `needs_building`, a back end must do that before it is used. The layout's indices play no part.
 Plan lay_out_plan(const Mask& mask, const Shape& shape, const Layout& layout, Pass pass, TileShape tile,
                   Arena& storage);
 
 // Whether the gate's threshold can drop anything. It cannot beside a bias for each element: any of those may hide the
-// key with a row's largest gate, and only reading them all would tell.
+// key with a row's largest gate, and only reading them all would tell. Nor can it beside indices.
 bool has_gate_test(const Problem& problem);
 
-// The same for a whole problem: its mask, and the blocks that its gate's threshold leaves.
+// The same for a whole problem: its mask, its indices, and the blocks that its gate's threshold leaves.
 Plan lay_out_plan(const Problem& problem, Pass pass, TileShape tile, Arena& storage);
 
-// A Mask::Analysis holds the forward plan and the backward one, which share their program and sequences.
+// A Mask::Analysis holds the forward plan and the backward one, which share their program and sequences. With zeros
+// for the backward tile, that plan is empty.
 std::array<Plan, 2> lay_out_analysis(const Mask& mask, const Shape& shape, const Layout& layout,
                                      const std::array<TileShape, 2>& tiles, Arena& storage);
+
+// Whether a cache's Shape::keys is less than the mask alone makes it. An analysis does not record that, so such a
+// problem neither makes nor uses one.
+bool is_cut_by_bias(const Mask& mask, const Shape& shape, const Layout& layout);
 
 // The built plan that the mask's analysis holds, if it has one that serves this shape.
 std::optional<Plan> stored_plan(const Mask& mask, const Shape& shape, const Layout& layout, Pass pass);
 
 // Its axes are the view's last ones.
 Integers integers_of(const Tensor& tensor);
+
+// Packed ones have yet to find their origins.
+Sequences sequences_of(const Shape& shape, const Layout& layout, Arena& storage);
+
+Indices indices_of(const Tensor& tensor, const Shape& shape);
 
 // Builds a plan whose tensors and storage are on the CPU.
 void build_on_host(const Plan& plan, int threads);

@@ -24,9 +24,10 @@ struct Tiling {
 
 // Where a packed sequence's strips start, in words of 32 tiles. Only whole owned tiles get room for
 // `words_per_strip`. Beside those, each sequence gets the room that one of its own strips needs, by the rule that gives
-// tiles their ids. So many short sequences take little memory.
-TILEWISE_INLINE i64 first_word_of(int sequence, int owned_tiles_before, int visited_tiles_before, int words_per_strip) {
-  return i64{owned_tiles_before} * words_per_strip + visited_tiles_before / kWordBits + sequence;
+// tiles their ids. So many short sequences take little memory. See Sequences::spare_words.
+TILEWISE_INLINE i64 first_word_of(int sequence, int owned_tiles_before, int visited_tiles_before, int words_per_strip,
+                                  int spare_words) {
+  return i64{owned_tiles_before} * words_per_strip + visited_tiles_before / kWordBits + i64{sequence} * spare_words;
 }
 
 struct PlacedTile {
@@ -91,6 +92,9 @@ struct Sequences {
     if (paged) return pages.row_of(slice.sequence, key);
     return {cached ? slice.sequence : slice.batch, slice.first_key + key};
   }
+
+  // What each packed sequence gets beyond its share of the tokens. Keys in a cache have no share to go by.
+  TILEWISE_INLINE int spare_words(int words_per_strip) const { return cached ? words_per_strip : 1; }
 
   TILEWISE_INLINE bool is_padding(Slice of) const { return packed && of.sequence == count; }
 

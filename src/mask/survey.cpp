@@ -2,6 +2,7 @@
 #include "tilewise/survey.h"
 
 #include "core/text.h"
+#include "mask/check.h"
 #include "mask/plan.h"
 
 namespace tilewise {
@@ -10,8 +11,9 @@ namespace {
 // The mask's own forward plan if it has one, else a new one.
 class ForwardPlan {
  public:
-  ForwardPlan(const Mask& mask, const Shape& shape, const Layout& layout) {
+  ForwardPlan(const Mask& mask, Shape shape, const Layout& layout) {
     check_mask(mask, shape, Device{}, layout);
+    shape = mask::with_most_keys(shape, mask, layout, shape.keys);
     if (auto stored = mask::stored_plan(mask, shape, layout, Pass::forward)) {
       plan_ = *std::move(stored);
       return;
@@ -22,7 +24,7 @@ class ForwardPlan {
     storage_.resize(counter.used() / sizeof(Line));
     Arena storage(storage_.data());
     plan_ = mask::lay_out_plan(mask, shape, layout, Pass::forward, kTile, storage);
-    if (plan_.tiles.stored) mask::build_on_host(plan_, 1);
+    if (plan_.needs_building) mask::build_on_host(plan_, 1);
   }
 
   const mask::Plan& operator*() const { return plan_; }

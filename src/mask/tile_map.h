@@ -80,7 +80,8 @@ struct TileMap {
   }
 
   TILEWISE_INLINE i64 word_offset(int owned_origin, int visited_origin, int sequence) const {
-    return first_word_of(sequence, owned_origin / owned.size, visited_origin / visited.size, words_per_strip);
+    return first_word_of(sequence, owned_origin / owned.size, visited_origin / visited.size, words_per_strip,
+                         sequences.spare_words(words_per_strip));
   }
 
   TILEWISE_INLINE TileWord* words_of(Slice slice, int strip) const {

@@ -40,20 +40,21 @@ void check_softcap(double softcap, double scale) {
 
 void check_alibi_slopes(const Tensor& slopes, const Problem& problem) {
   const Axis heads{"H", {problem.shape().heads}};
-  const auto& packing = problem.layout().packing;
   if (slopes.rank < 2) {
     check_term("alibi_slopes", slopes, problem, {heads});
   } else {
-    check_term("alibi_slopes", slopes, problem,
-               {{"B", {packing ? packing->sequences() : problem.shape().batch}}, heads});
+    check_term("alibi_slopes", slopes, problem, {{"B", {problem.layout().sequences(problem.shape())}}, heads});
   }
 }
 
 void check_gate(const tilewise::Gate& gate, const Problem& problem) {
   const Shape& shape = problem.shape();
-  const Axis batch{"B", {shape.batch}};
-  check_term("gate: alpha", gate.alpha, problem, {batch, {"Sq", {shape.queries}}, {"H", {shape.heads}}});
-  check_term("gate: delta", gate.delta, problem, {batch, {"Sk", {shape.keys}}, {"Hkv", {shape.kv_heads}}});
+  const Tensor& k = problem.k();
+  const bool paged = problem.layout().is_paged();
+  check_term("gate: alpha", gate.alpha, problem, {{"B", {shape.batch}}, {"Sq", {shape.queries}}, {"H", {shape.heads}}});
+  check_term(
+      "gate: delta", gate.delta, problem,
+      {{paged ? "pages" : "B", {k.shape[0]}}, {paged ? "page_size" : "Sk", {k.shape[1]}}, {"Hkv", {shape.kv_heads}}});
   if (const auto threshold = gate.threshold) {
     check_number("gate: threshold", *threshold, *threshold > 0 && *threshold <= 1, "more than 0 and at most 1");
   }
@@ -87,10 +88,10 @@ void check_terms(const Problem& problem) {
   const Shape& shape = problem.shape();
   if (terms.bias) {
     check_term("bias", *terms.bias, problem,
-               {{"B|1", {shape.batch, 1}},
+               {batch_axis(shape, problem.layout(), terms.bias->shape[2] != 1),
                 {"H|Hkv|1", {shape.heads, shape.kv_heads, 1}},
                 {"Sq|1", {shape.queries, 1}},
-                {"Sk|1", {shape.keys, 1}}});
+                problem.layout().cache ? Axis{"Sk|1", {1}, shape.keys} : Axis{"Sk|1", {shape.keys, 1}}});
   }
   if (terms.softcap) check_softcap(*terms.softcap, problem.scale());
   if (terms.alibi_slopes) check_alibi_slopes(*terms.alibi_slopes, problem);

@@ -138,12 +138,13 @@ struct KeptBlocks {
 
   u32* words;  // [batch, heads, words_per_set]
   i64 words_per_set;
-  int words_per_row, heads;
+  int words_per_row, spare_words, heads;
   bool packed;
 
   TILEWISE_INLINE u32* row(Slice slice, int index) const {
-    const i64 first =
-        packed ? first_word_of(slice.sequence, slice.first_query / kSize, slice.first_key / kSize, words_per_row) : 0;
+    const i64 first = packed ? first_word_of(slice.sequence, slice.first_query / kSize, slice.first_key / kSize,
+                                             words_per_row, spare_words)
+                             : 0;
     return words + (i64{slice.batch} * heads + slice.head) * words_per_set + first + i64{index} * words_per_row;
   }
 
