@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support.caches import Cache, check_gradients
 from support.known_masks import KINDS, Masks
 from support.layouts import PackedMasks, Packing
 from support.oracle import assert_accurate
@@ -159,3 +160,73 @@ def test_all_score_terms(target, is_packed, bias_shape, dim, kind):
 def test_gathered_top_k(target):
     masks = packed(Packing([300, 0, 5], [400, 9, 130], (3, 2)))
     check_on_the_gpu(target, masks, known_top_k(masks, random_scores(masks, 1), 40))
+
+
+def mixed_chunks(page_size, **others):
+    return Cache([2, 70, 0, 1], [700, 150, 9, 33], page_size, padding=2, **others)
+
+
+@pytest.mark.parametrize("page_size", [None, 3, 16])
+def test_a_cache_under_chunks_and_split_keys(target, page_size):
+    cache = mixed_chunks(page_size, keys=700)
+    cache.check(target, cache.window(600))
+
+
+def test_gradients_with_lengths(target):
+    cache = Cache(2, [700, 0, 33], keys=700)
+    check_gradients(target, cache, cache.causal())
+
+
+def test_all_score_terms_over_pages(target):
+    cache = Cache(3, [500, 2], 24, keys=500)
+    cache.check(target, cache.causal(), random_terms(target, cache))
+
+
+def test_latent_attention(target):
+    cache = Cache(1, [200, 5], 16, heads=16, kv_heads=1, strides="v_in_k")
+    cache.check(target, cache.causal(), inputs=cache.inputs(target, 576, 512))
+
+
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_lengths_that_are_negative_or_pass_the_capacity(target, page_size):
+    cache = Cache([2, 70, 1, 40], [160, 160, 0, 0], page_size, keys=160)
+    cache.layout["kv_lengths"] = torch.tensor([161, INT64.max, INT64.min + 9, -1])
+    cache.check(target, cache.causal())
+
+
+@pytest.mark.parametrize("indexed", [False, True], ids=["all", "indexed"])
+def test_keys_whose_page_is_out_of_range_are_zeros(target, indexed):
+    cache = mixed_chunks(16, integers=torch.int64)
+    inputs, known = cache.inputs(target), cache.causal()
+    if indexed:
+        known = cache.indexed(known, with_extremes(cache.indices(4, 2, 1, 90), [INT64.min, INT64.max, 2**32 + 1, 707]))
+    for x in (inputs.k, inputs.v):
+        x[:, torch.arange(cache.size.keys) // 16 % 3 == 0] = 0
+    call = cache.call(target.device, inputs, known)
+    table = call.arguments["page_table"].cpu()  # its width is a multiple of 3
+    call.arguments["page_table"] = with_extremes(table, [len(call.k), -1, 2**32, INT64.min]).to(target.device)
+    cache.assert_accurate(call.run(target), inputs, known)
+
+
+def test_repeated_indices(target):
+    """However often the only key counts, the output is its value."""
+    cache = Cache(2, [300, 33], 16)
+    inputs, indices = cache.inputs(target), torch.full((2, 1, 1, 200), 7, dtype=torch.int32)
+    out = cache.attend(target, inputs, cache.indexed(cache.no_mask(), indices)).out
+    torch.testing.assert_close(out, inputs.v[:, 7:8].repeat_interleave(2, dim=2).expand_as(out))
+
+
+@pytest.mark.parametrize("paged", [False, True], ids=["unpaged", "paged"])
+def test_appending_leaves_out_the_tokens_without_a_slot(target, paged):
+    new = CPU.having(target.dtype).inputs(Size(1, 3, batch=4)).k
+    expected = new.new_zeros(4, 8, 2, 128)
+    caches = [expected.to(target.device, copy=True) for _ in "kv"]
+    if paged:
+        lengths, table = [7, 6, 15, INT32.max], [[2, 4], [-1, 0], [INT32.max, 1], [3, 3]]
+        expected[2, 7], expected[0, 0], expected[1, 7] = new[0, 0], new[1, 2], new[2, 0]
+    else:
+        lengths, table = [7, 2, 8, INT32.max], None
+        expected[0, 7], expected[1, 2:5] = new[0, 0], new[1]
+    tables = (None if x is None else torch.tensor(x, dtype=torch.int32, device=target.device) for x in (lengths, table))
+    tw.append_kv(*caches, new.to(target.device), new.to(target.device), *tables)
+    assert all(cache.cpu().equal(expected) for cache in caches)

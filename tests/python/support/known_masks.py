@@ -135,6 +135,15 @@ class Masks:
         mask = create_block_mask(f, *entries, self.size.queries, self.size.keys, self.device, BLOCK_SIZE=size)
         return self._known(mask, f(self.b, self.h, self.i, self.j))
 
+    def indexed(self, known, indices):
+        """`known`, limited to the keys that `kv_indices` list."""
+        keys, (_, entries, rows, _) = self.per_sequence.keys, indices.shape
+        columns = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+        listed = indices.new_zeros(*indices.shape[:3], keys + 1, dtype=torch.bool).scatter(3, columns, True)
+        heads, row = (along(axis, torch.arange(n, device=self.device)) for axis, n in ((1, entries), (2, rows)))
+        visible = known.visible & self._by_query_head(listed[self._entry_of(indices), heads, row, self.j])
+        return replace(known, visible=visible, layout=known.layout | {"kv_indices": indices})
+
     def _entry_of(self, tensor):
         return self.b if len(tensor) > 1 else along(0, self.b.new_zeros(1))
 
@@ -189,11 +198,18 @@ class Masks:
     def branches(self, batch=None):
         return self.bools(batch or self.per_sequence.batch, self.per_sequence.queries, self.per_sequence.queries)
 
+    def indices(self, batch, heads, queries, count):
+        """Distinct and in any order. Some are -1, and others out of range on either side."""
+        spare = count // 8 + 2
+        choices = max(self.per_sequence.keys, count) + 2 * spare
+        drawn = torch.rand(batch, heads, queries, choices, generator=self.generator).argsort(3)[..., :count] - spare
+        return drawn.masked_fill(self._integers(10, *drawn.shape) == 0, -1).to(self.device, torch.int32)
+
     def function(self):
         """It reads a table that has no entry to spare, so it fails if it is asked about a position that is not one."""
         sequences = self.per_sequence
         table = self.bools(sequences.batch, self.size.heads, sequences.queries, sequences.keys)
-        return lambda b, h, i, j: table[b, h, i, j]
+        return lambda b, h, i, j: table.to(j.device)[b, h, i, j]
 
     def any_leaf(self, kind):
         choose = self.random.choice

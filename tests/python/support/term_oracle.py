@@ -44,8 +44,12 @@ class _Formulas:
         heads = self.masks.size.heads
         return x.index_select(axis, torch.arange(heads, device=x.device) * x.shape[axis] // heads)
 
+    def in_groups(self, x, axis):
+        size = self.masks.size
+        return x.unflatten(axis, (size.kv_heads, size.heads // size.kv_heads))
+
     def scores(self, q, k, terms):
-        s = self.rounded(torch.einsum("bihd,bjhd->bhij", q, self.by_query_head(k, 2)))
+        s = self.rounded(torch.einsum("bihgd,bjhd->bhgij", self.in_groups(q, 2), k).flatten(1, 2))
         if terms.alpha is not None:
             x = self.rounded(torch.einsum("bih,bjh->bhij", terms.alpha, self.by_query_head(terms.delta, 2)))
             s = self.rounded(s + (x if terms.activation == "identity" else -torch.logaddexp(-x, x.new_zeros(()))))
@@ -72,7 +76,7 @@ class _Formulas:
         weights = self.rounded(logits.softmax(3))[..., :-1].masked_fill(blind, 0)
         if terms.dropout:
             weights = self.rounded(weights * self.kept / (1 - terms.dropout))
-        out = self.rounded(torch.einsum("bhij,bjhd->bihd", weights, self.by_query_head(v, 2)))
+        out = self.rounded(torch.einsum("bhgij,bjhd->bihgd", self.in_groups(weights, 1), v).flatten(2, 3))
         return out, logits.logsumexp(3).masked_fill(blind[..., 0], -math.inf)
 
     def widened(self, tensors):
@@ -115,6 +119,24 @@ def assert_terms_accurate(results: TermResults, inputs: Inputs, terms: Terms, ma
         plain = plain._replace(lse=formulas(torch.float32).outputs(inputs, terms)[1])
         slack = float(oracle.largest_capped) * _TANH_ERROR
     hold_to_the_rule(results, exact, plain, dtype, list(results.present), stages, oracle.magnitudes(terms), slack)
+
+
+@torch.no_grad()
+def assert_outputs_accurate(results: TermResults, inputs: Inputs, terms: Terms, masks, known, scale=None):
+    """The forward pass alone. Each batch entry is held to the rule, or a short one's large values would excuse all."""
+    dtype = inputs.q.dtype
+    assert (results.out.dtype, results.lse.dtype) == (dtype, torch.float32)
+    kept = kept_by_dropout(masks, terms.dropout, terms.dropout_seed) if terms.dropout else None
+    formulas = {x: _Formulas(masks, known.visible, kept, scale, x) for x in (torch.float64, torch.float32, dtype)}
+    outputs = {x: formulas[x].outputs(inputs, terms) for x in formulas}
+    exact, plain = outputs[torch.float64], (outputs[dtype][0], outputs[torch.float32][1])
+    slack = float(formulas[torch.float64].largest_capped) * _TANH_ERROR if dtype.itemsize == 2 else 0
+    for entry in range(len(inputs.q)):
+        entries = (TermResults(out[[entry]], lse[[entry]]) for out, lse in (results[:2], exact, plain))
+        try:
+            hold_to_the_rule(*entries, dtype, ["out", "lse"], lse_slack=slack)
+        except AssertionError as error:
+            raise AssertionError(f"in batch entry {entry}, {error}") from None
 
 
 def check_terms(target, inputs: Inputs, terms: Terms, masks, known, scale=None, only=None) -> TermResults:

@@ -36,19 +36,23 @@ def backward_weights(target, mask, size, q, k, v):
     return weights[:, :, : size.queries]
 
 
+def assert_even_weights(name, weights, known):
+    visible = known.visible.expand_as(weights)
+    expected = visible / visible.sum(-1, keepdim=True).clamp(min=1)
+    # The bound is relative, so a hidden key's weight must be exactly 0.
+    wrong = (~((weights - expected).abs() <= 0.02 * expected)).nonzero()
+    if len(wrong):
+        first = tuple(wrong[0].tolist())
+        raise AssertionError(
+            f"{name}: {len(wrong)} wrong weights under {known.mask}, from [b, h, i, j] = {list(first)} "
+            f"({weights[first]:.3g}, expected {expected[first]:.3g}) to {wrong[-1].tolist()}"
+        )
+
+
 def assert_sees(target, known, size: Size, dim=128, value_dim=None):
     if target.backend == "reference":  # it has no tiles and takes any head dim, so one call can read every weight
         dim, value_dim = 1, max(size.queries, size.keys, 1)
     q, k, v, *_ = target.inputs(size, dim, value_dim)
-    visible = known.visible.expand(size.batch, size.heads, size.queries, size.keys)
-    expected = visible / visible.sum(-1, keepdim=True).clamp(min=1)
     for name, read in (("forward", forward_weights), ("backward", backward_weights)):
         weights = read(target.given(**known.layout), known.mask, size, torch.zeros_like(q), k, v)
-        # The bound is relative, so a hidden key's weight must be exactly 0.
-        wrong = (~((weights - expected).abs() <= 0.02 * expected)).nonzero()
-        if len(wrong):
-            first = tuple(wrong[0].tolist())
-            raise AssertionError(
-                f"{name}: {len(wrong)} wrong weights under {known.mask}, from [b, h, i, j] = {list(first)} "
-                f"({weights[first]:.3g}, expected {expected[first]:.3g}) to {wrong[-1].tolist()}"
-            )
+        assert_even_weights(name, weights, known)
