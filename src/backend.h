@@ -44,6 +44,9 @@ class Backend {
   virtual void run(const Call& call, const mask::Plan& plan, Arena& workspace, const Resources& resources) const = 0;
 };
 
+// For a front end that has just sized the workspace for this very call, which also checked it.
+void run_sized(const Call& call, const Resources& resources);
+
 // For a front end, which ranks the keys with its own sort. The arrays are trusted, so these are not public.
 void find_evictions(const mask::Evictions& job, Device device, const Resources& resources);
 void run_chunk_step(const mask::Chunks& job, mask::Chunks::Step step, Device device, const Resources& resources);

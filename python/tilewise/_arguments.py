@@ -2,10 +2,11 @@
 
 import numbers
 import operator
-import os
 
 import torch
 from torch import Tensor
+
+from tilewise import _core
 
 # Farther than any two positions lie apart.
 UNBOUNDED = 1 << 40
@@ -19,7 +20,7 @@ def wrong_type(name: str, value: object, expected: str) -> TypeError:
 def require_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise wrong_type(name, value, "a tensor")
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; expected an ordinary one")
     return value
 
@@ -83,7 +84,7 @@ def require_like(name: str, value: object, shape: tuple[int, ...], dtype: torch.
 
 
 def checks_gpu_indices() -> bool:
-    setting = os.environ.get("TILEWISE_CHECK", "")
+    setting = _core.setting("TILEWISE_CHECK")
     if setting not in ("", "0", "1"):
         raise ValueError(f"TILEWISE_CHECK is {setting!r}; expected 0 or 1")
     return setting == "1"

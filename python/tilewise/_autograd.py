@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tilewise._operators import FIRST_TERM, Inputs, backward, backward_op, forward, forward_op, present
-from tilewise._terms import NO_TERMS, Terms
+from tilewise._operators import SINGLE_TENSORS, Inputs, backward, backward_op, forward, forward_op, infer, present
+from tilewise._terms import NO_TERMS
 from tilewise._tracing import is_tracing
 from tilewise.tile_counts import TileCounts
 
-_TERM_TENSORS = len(NO_TERMS.tensors)
 _DIFFERENTIABLE_TERMS = len(NO_TERMS.differentiable)
 
 
@@ -20,24 +19,20 @@ def _differentiable(inputs: Inputs) -> tuple[Tensor | None, ...]:
     return inputs[:3] + inputs.terms.differentiable
 
 
-def _save(ctx: Any, inputs: Inputs, outputs: Sequence[Any]) -> None:
-    q, k, v, cu_seqlens, tensors, *ctx.settings, terms = inputs
-    ctx.term_settings = None if terms is NO_TERMS else terms.settings
+def _save(ctx: Any, flat: Sequence[Any], outputs: Sequence[Any]) -> None:
+    cu_seqlens, tensors, *ctx.settings = flat[SINGLE_TENSORS:]
     ctx.cu_seqlens_count = len(cu_seqlens)
     # Saving every tensor makes autograd object if one changes before the backward pass.
-    ctx.save_for_backward(*outputs[:3], q, k, v, *cu_seqlens, *tensors, *(() if terms is NO_TERMS else terms.tensors))
+    ctx.save_for_backward(*outputs[:3], *flat[:SINGLE_TENSORS], *cu_seqlens, *tensors)
     ctx.mark_non_differentiable(outputs[2])
     ctx.set_materialize_grads(False)
 
 
 def _restore(ctx: Any, d_out: Tensor | None) -> tuple[Tensor, list[Tensor], Inputs]:
     """d_out, what the forward pass wrote, and its inputs."""
-    out, lse, normalizers, q, k, v, *rest = ctx.saved_tensors
-    terms = NO_TERMS
-    if ctx.term_settings is not None:
-        rest, terms = rest[:-_TERM_TENSORS], Terms(*rest[-_TERM_TENSORS:], *ctx.term_settings)
-    cu_seqlens, tensors = rest[: ctx.cu_seqlens_count], rest[ctx.cu_seqlens_count :]
-    inputs = Inputs._make((q, k, v, cu_seqlens, tensors, *ctx.settings, terms))
+    out, lse, normalizers, *rest = ctx.saved_tensors
+    end = SINGLE_TENSORS + ctx.cu_seqlens_count
+    inputs = Inputs.unflattened((*rest[:SINGLE_TENSORS], rest[SINGLE_TENSORS:end], rest[end:], *ctx.settings))
     return torch.zeros_like(out) if d_out is None else d_out, [out, lse, normalizers], inputs
 
 
@@ -46,8 +41,8 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, counts_tiles: bool, inputs: Inputs, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        outputs = forward(counts_tiles, inputs)
-        _save(ctx, inputs, outputs)
+        outputs = forward(counts_tiles, True, inputs)
+        _save(ctx, inputs.flattened(), outputs)
         return tuple(outputs)
 
     @staticmethod
@@ -77,7 +72,7 @@ class _FirstDerivative(torch.autograd.Function):
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    _save(ctx, Inputs.unflattened(inputs[1:]), output)
+    _save(ctx, inputs[2:], output)
 
 
 def _no_gradient(argument: object) -> list[None] | None:
@@ -90,12 +85,12 @@ def _no_gradient(argument: object) -> list[None] | None:
 def _forward_op_gradients(ctx: Any, d_outputs: list[Tensor | None]) -> tuple[Any, ...]:
     d_out, saved, inputs = _restore(ctx, d_outputs[0])
     flat = inputs.flattened()
-    of_terms = slice(FIRST_TERM, FIRST_TERM + _DIFFERENTIABLE_TERMS)
-    wanted = list(ctx.needs_input_grad[1:][of_terms])
+    of_terms = slice(3, 3 + _DIFFERENTIABLE_TERMS)
+    wanted = list(ctx.needs_input_grad[2:][of_terms])
     found = backward_op(d_out, d_outputs[1], saved, wanted, *flat)
     gradients: list[Any] = [*found[:3], *map(_no_gradient, flat[3:])]
     gradients[of_terms] = [found.pop(3) if is_wanted else None for is_wanted in wanted]
-    return None, *gradients
+    return None, None, *gradients
 
 
 forward_op.register_autograd(_forward_op_gradients, setup_context=_save_for_op)
@@ -111,18 +106,21 @@ def _may_need_derivatives(inputs: Inputs) -> bool:
     return inputs.terms is not NO_TERMS and any(term.requires_grad for term in present(inputs.terms.differentiable))
 
 
-def attend(inputs: Inputs, tile_counts: TileCounts | None = None) -> tuple[Tensor, Tensor]:
-    """Returns out and lse, through the cheapest route that autograd and the compiler allow."""
+def attend(inputs: Inputs, wants_lse: bool, tile_counts: TileCounts | None) -> tuple[Tensor, ...]:
+    """Returns out and, if wanted, lse, through the cheapest route that autograd and the compiler allow."""
     counts_tiles = tile_counts is not None
+    needs_derivatives = _may_need_derivatives(inputs)
     if is_tracing():
-        outputs = forward_op(counts_tiles, *inputs.flattened())
-    elif _may_need_derivatives(inputs):
+        outputs = forward_op(counts_tiles, needs_derivatives, *inputs.flattened())
+    elif needs_derivatives:
         outputs = _Attention.apply(counts_tiles, inputs, *_differentiable(inputs))  # type: ignore[no-untyped-call]
+    elif wants_lse or counts_tiles:
+        outputs = forward(counts_tiles, False, inputs)
     else:
-        outputs = forward(counts_tiles, inputs)
+        return (infer(inputs),)
     if tile_counts is not None:
         tile_counts._add(outputs[3])
-    return outputs[0], outputs[1]
+    return (outputs[0], outputs[1]) if wants_lse else (outputs[0],)
 
 
 def differentiate(d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, inputs: Inputs) -> list[Tensor]:

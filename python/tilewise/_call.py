@@ -29,16 +29,28 @@ class Call:
         scale: float | None = None,
         deterministic: bool = False,
         terms: Terms = NO_TERMS,
+        needs_backward: bool = False,
     ) -> None:
         self.q, self.k, self.v, self.mask, self.layout, self.terms = q, k, v, mask, layout, terms
+        self.needs_backward = needs_backward
         self.deterministic = deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
         self.problem = _core.Problem(q, k, v, mask, layout, scale, deterministic, None if terms is NO_TERMS else terms)
-        if (layout.cu_seqlens or (mask is not None and mask.tensors)) and q.is_cuda and checks_gpu_indices():
-            _core.HostMask(None if mask is None else mask.to("cpu"), Shape.of(q, k), layout.on_cpu()).check()
+        if q.is_cuda and checks_gpu_indices() and (layout.has_tensors or (mask is not None and mask.tensors)):
+            _core.HostMask(None if mask is None else mask.to("cpu"), self.shape, layout.on_cpu()).check()
+
+    @property
+    def shape(self) -> Shape:
+        """With a cache, its keys are the least of the capacity and the key axes of the mask and the bias."""
+        return Shape.of(self.q, self.k, self.layout)._replace(keys=self.problem.keys)
 
 
 def dtype_of_sums(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def empty_out(q: Tensor, v: Tensor) -> Tensor:
+    batch, queries, heads, _ = q.shape
+    return q.new_empty(batch, queries, heads, v.shape[3])  # PyTorch takes a microsecond longer over a tuple
 
 
 class Outputs(NamedTuple):
@@ -52,9 +64,9 @@ class Outputs(NamedTuple):
         batch, queries, heads, _ = q.shape
         sums = dtype_of_sums(q.dtype)
         return Outputs(
-            q.new_empty((batch, queries, heads, v.shape[3])),
-            q.new_empty((batch, heads, queries), dtype=sums),
-            q.new_empty((batch, heads, queries, 2), dtype=sums),
+            empty_out(q, v),
+            q.new_empty(batch, heads, queries, dtype=sums),
+            q.new_empty(batch, heads, queries, 2, dtype=sums),
             q.new_empty(4, dtype=torch.int64) if counts_tiles else None,
         )
 

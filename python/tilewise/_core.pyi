@@ -1,20 +1,19 @@
 """The C++ core. It views tensors without owning them, so callers keep them alive."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from tilewise._layout import Layout, Shape
 from tilewise._mask import Mask
 from tilewise._terms import Terms
 
-_Allocate = Callable[[int], Tensor]
-_Outputs = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # out, lse, normalizers, tile_counts
+_Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # out, lse, normalizers, tile_counts
 _Gradients = tuple[Tensor | None, ...]  # d_out, d_lse, dq, dk, dv, d_bias, d_sinks, d_alpha, d_delta
 
 class UnsupportedError(NotImplementedError): ...
 
 class Problem:
+    """Workspaces are allocated on the device of `like`."""
+
     def __init__(
         self,
         q: Tensor,
@@ -28,12 +27,15 @@ class Problem:
     ) -> None: ...
     @property
     def scale(self) -> float: ...
+    @property
+    def keys(self) -> int: ...
     def refusal(self) -> str | None: ...
-    def forward(self, outputs: _Outputs, allocate: _Allocate, stream: int, threads: int, /) -> None: ...
+    def backward_refusal(self) -> str | None: ...
+    def forward(self, outputs: _Outputs, like: Tensor, stream: int, threads: int, /) -> None: ...
     def backward(
-        self, outputs: _Outputs, gradients: _Gradients, allocate: _Allocate, stream: int, threads: int, /
+        self, outputs: _Outputs, gradients: _Gradients, like: Tensor, stream: int, threads: int, /
     ) -> None: ...
-    def plan(self, allocate: _Allocate, stream: int, threads: int, /) -> tuple[Tensor, tuple[int, ...]]: ...
+    def plan(self, like: Tensor, stream: int, threads: int, /) -> tuple[Tensor, tuple[int, ...]]: ...
 
 class HostMask:
     """A mask without a call. Its tensors and the layout's are on the CPU."""
@@ -48,4 +50,7 @@ def find_evictions(k: int, arrays: dict[str, Tensor], stream: int, threads: int,
 def chunk_steps(
     steps: list[str], sizes: tuple[int, ...], arrays: dict[str, Tensor], stream: int, threads: int, /
 ) -> None: ...
+def setting(name: str, /) -> str:
+    """An environment variable, or "" if it is not set."""
+
 def cuda_refusal(index: int, /) -> str | None: ...

@@ -59,7 +59,7 @@ class _Conjunction(NamedTuple):
 
 def gathering(backend: Backend, call: Call) -> Backend | _Gather:
     """What runs the call: `backend`, behind the gather where that is possible and pays."""
-    if call.mask is None or not call.mask.tensors:
+    if call.mask is None or not call.mask.tensors or call.layout.is_cached or call.layout.kv_indices is not None:
         return backend
     mask = _as_conjunction(call.mask.program, call.mask.tensors, call.mask.ints)
     if mask is None or not (call.q.numel() and call.k.numel()) or _needs_positions(call.terms):
@@ -164,7 +164,7 @@ class _Gather:
 
     def __init__(self, backend: Backend, call: Call, mask: _Conjunction, budget: Budget) -> None:
         self._backend, self._shape = backend, Shape.of(call.q, call.k)
-        batch, _, _, queries, keys = self._shape
+        batch, _, _, queries, keys = self._shape[:5]
         starts = [
             origins(call.layout.cu_seqlens[side], tokens)
             if call.layout.cu_seqlens
@@ -219,7 +219,7 @@ class _Gather:
 
     def _gathered_terms(self, call: Call, budget: Budget) -> Terms:
         """Those whose gradients are summed afterwards get the precision of sums."""
-        terms, (batch, heads, _, queries, keys), sums = call.terms, self._shape, dtype_of_sums(call.q.dtype)
+        terms, (batch, heads, _, queries, keys), sums = call.terms, self._shape[:5], dtype_of_sums(call.q.dtype)
         if terms.bias is not None:
             if terms.bias.shape[3] == 1:
                 # Where each query head has its own copy of the keys, an entry per key head no longer fits.

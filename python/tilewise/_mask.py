@@ -83,7 +83,7 @@ class Mask:
     def to_dense(self, B: int, H: int, Sq: int, Sk: int, device: torch.device | str | None = None) -> Tensor:
         """The bool tensor [B, H, Sq, Sk], by default on the device of the mask's tensors. This waits for a GPU.
 
-        A plan gives it for its own layout: the slice, or packed sequences as one batch entry.
+        A plan gives it for its own layout: the slice, packed sequences as one batch entry, or a cache of capacity Sk.
         """
         sizes = {"B": B, "H": H, "Sq": Sq, "Sk": Sk}
         B, H, Sq, Sk = (require_count(f"to_dense: {name}", size) for name, size in sizes.items())
@@ -91,11 +91,14 @@ class Mask:
             device = self.tensors[0].device if self.tensors else torch.get_default_device()
         dense = torch.zeros(B, H, Sq, Sk, dtype=torch.bool, device=require_device("to_dense: device", device))
         shape, layout = Shape(B, H, H, Sq, Sk), self._layout_for(BATCHED).on_cpu()
+        if layout.is_cached:
+            shape = shape._replace(pages=layout.sequences(shape), page_size=Sk)
         # Only a call knows Hkv, so here any divisor of H may stand for it.
         mask = self.to(device)._evaluated(shape._replace(kv_heads=0), layout, dense.device)
         _core.HostMask(mask.to("cpu"), shape, layout).check(imply_kv_heads=True)
         for span in layout.spans(shape):
-            dense[:, :, span.queries, span.keys] = _predicates.visible(mask, H, span, layout.offsets, dense.device)
+            visible = _predicates.visible(mask, H, span, layout.offsets, dense.device)
+            span.entries(dense)[:, :, span.queries, span.keys] = visible
         return dense
 
     def _unplanned(self) -> Mask:

@@ -14,6 +14,7 @@ from tilewise._gather import gathering
 from tilewise._layout import Layout
 from tilewise._mask import Mask
 from tilewise._terms import NO_TERMS, Terms
+from tilewise.backends.native import NativeBackend
 
 
 class Inputs(NamedTuple):
@@ -22,63 +23,82 @@ class Inputs(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    cu_seqlens: list[Tensor]
-    tensors: list[Tensor]
-    program: str
-    ints: list[int]
-    offsets: list[int]
+    mask: Mask | None
+    layout: Layout
     scale: float | None
     deterministic: bool
     backend: str
-    terms: Terms = NO_TERMS
+    terms: Terms
 
     def flattened(self) -> tuple[Any, ...]:
-        return *self[:-1], *self.terms
+        """Single tensors come first, then lists of them, then settings."""
+        q, k, v, mask, layout, scale, deterministic, backend, terms = self
+        tensors, program, ints = ([], "", []) if mask is None else (list(mask.tensors), mask.program, list(mask.ints))
+        settings = program, ints, list(layout.offsets), scale, deterministic, backend, *terms.settings
+        return q, k, v, *terms.tensors, *layout[2:], list(layout.cu_seqlens), tensors, *settings
 
     @staticmethod
     def unflattened(flat: Sequence[Any]) -> Inputs:
-        return Inputs._make((*flat[:FIRST_TERM], Terms(*flat[FIRST_TERM:])))
+        q, k, v, *of_terms, kv_lengths, page_table, kv_indices = flat[:SINGLE_TENSORS]
+        cu_seqlens, tensors, program, ints, offsets, scale, deterministic, backend, *settings = flat[SINGLE_TENSORS:]
+        mask = Mask(program, tuple(tensors), tuple(ints)) if program else None
+        layout = Layout(cu_seqlens, offsets, kv_lengths, page_table, kv_indices)
+        terms = Terms(*of_terms, *settings)
+        if all(tensor is None for tensor in of_terms) and terms.settings == NO_TERMS.settings:
+            terms = NO_TERMS
+        return Inputs(q, k, v, mask, layout, scale, deterministic, backend, terms)
 
 
-FIRST_TERM = Inputs._fields.index("terms")
+SINGLE_TENSORS = 12
 _FLAT_INPUTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor[] cu_seqlens, Tensor[] tensors, str program, SymInt[] ints, "
-    "SymInt[] offsets, float? scale, bool deterministic, str backend, "
+    "Tensor q, Tensor k, Tensor v, "
     "Tensor? bias, Tensor? sinks, Tensor? alpha, Tensor? delta, Tensor? alibi_slopes, Tensor? dropout_seed, "
+    "Tensor? kv_lengths, Tensor? page_table, Tensor? kv_indices, Tensor[] cu_seqlens, Tensor[] tensors, "
+    "str program, SymInt[] ints, SymInt[] offsets, float? scale, bool deterministic, str backend, "
     "float? softcap, str gate_activation, float? gate_threshold, float? skip_threshold, float dropout"
 )
 
 
-def _stored(tensor: Tensor) -> Tensor:
+def stored(tensor: Tensor) -> Tensor:
     """The core reads memory, where a view such as `z.conj().imag` has the opposite sign."""
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
-def _call(inputs: Inputs) -> Call:
-    q, k, v, cu_seqlens, tensors, program, ints, offsets, scale, deterministic, _, terms = inputs
-    mask = Mask(program, tuple(tensors), tuple(ints)) if program else None
+def _call(inputs: Inputs, needs_backward: bool) -> Call:
+    q, k, v, mask, layout, scale, deterministic, _, terms = inputs
     if terms is not NO_TERMS:
-        terms = Terms._make((*[x if x is None else _stored(x) for x in terms.tensors], *terms.settings))
-    return Call(_stored(q), _stored(k), _stored(v), mask, Layout(cu_seqlens, offsets), scale, deterministic, terms)
+        terms = Terms._make((*[x if x is None else stored(x) for x in terms.tensors], *terms.settings))
+    return Call(stored(q), stored(k), stored(v), mask, layout, scale, deterministic, terms, needs_backward)
 
 
-def forward(counts_tiles: bool, inputs: Inputs) -> Outputs:
-    call = _call(inputs)
+def forward(counts_tiles: bool, needs_backward: bool, inputs: Inputs) -> Outputs:
+    call = _call(inputs, needs_backward)
     chosen = gathering(backends.choose(inputs.backend, call), call)
     outputs = Outputs.empty(call.q, call.v, counts_tiles)
     chosen.forward(call, outputs)
     return outputs
 
 
+def infer(inputs: Inputs) -> Tensor:
+    """`forward` for `out` alone."""
+    call = _call(inputs, False)
+    chosen = gathering(backends.choose(inputs.backend, call), call)
+    if isinstance(chosen, NativeBackend):
+        return chosen.infer(call)
+    outputs = Outputs.empty(call.q, call.v, counts_tiles=False)
+    chosen.forward(call, outputs)
+    return outputs.out
+
+
 def backward(
     d_out: Tensor, d_lse: Tensor | None, saved: Sequence[Tensor], wanted: Sequence[bool], inputs: Inputs
 ) -> Gradients:
     """`wanted` tells, for each of `Terms.differentiable`, whether to find its gradient."""
-    call = _call(inputs)
-    d_lse = None if d_lse is None else _stored(d_lse)
+    call = _call(inputs, needs_backward=True)
+    d_lse = None if d_lse is None else stored(d_lse)
     gradients = Gradients.empty(call.q, call.k, call.v, call.terms, wanted)
     chosen = gathering(backends.choose(inputs.backend, call), call)
-    chosen.backward(call, Saved(*map(_stored, saved)), _stored(d_out), d_lse, gradients)
+    chosen.backward(call, Saved(*map(stored, saved)), stored(d_out), d_lse, gradients)
     return gradients
 
 
@@ -88,14 +108,18 @@ def present(results: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 @torch.library.custom_op(
-    "tilewise::attention", mutates_args=(), schema=f"(bool counts_tiles, {_FLAT_INPUTS}) -> Tensor[]"
+    "tilewise::attention",
+    mutates_args=(),
+    schema=f"(bool counts_tiles, bool needs_backward, {_FLAT_INPUTS}) -> Tensor[]",
 )
-def forward_op(counts_tiles: bool, *flat: Any) -> list[Tensor]:
-    return present(forward(counts_tiles, Inputs.unflattened(flat)))
+def forward_op(counts_tiles: bool, needs_backward: bool, *flat: Any) -> list[Tensor]:
+    return present(forward(counts_tiles, needs_backward, Inputs.unflattened(flat)))
 
 
 @forward_op.register_fake
-def _forward_shapes(counts_tiles: bool, q: Tensor, k: Tensor, v: Tensor, *_: object) -> list[Tensor]:
+def _forward_shapes(
+    counts_tiles: bool, needs_backward: bool, q: Tensor, k: Tensor, v: Tensor, *_: object
+) -> list[Tensor]:
     return present(Outputs.empty(q, v, counts_tiles))
 
 

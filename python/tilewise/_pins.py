@@ -39,31 +39,48 @@ class SizePin(Pin):
 
 
 class LayoutPin(Pin):
-    """Packed lengths or offsets. `sources` are the caller's cu_seqlens, of which `layout` has copies."""
+    """Packed lengths, a cache's lengths or offsets. `sources` has the caller's tensors, and `layout` their copies."""
 
     def __init__(self, layout: Layout, sources: Layout) -> None:
         self.layout, self.sources = layout, sources
 
     def layout_for(self, given: Layout) -> Layout:
-        if given.cu_seqlens and self.layout.cu_seqlens:
-            same = _same_lengths_op if is_tracing() else _same_lengths
-            names = ("cu_seqlens_q", "cu_seqlens_k")
-            sides = zip(names, given.cu_seqlens, self.sources.cu_seqlens, self.layout.cu_seqlens, strict=True)
-            return Layout([own if new is source else same(name, new, own) for name, new, source, own in sides])
-        if given.cu_seqlens or (given.offsets and self.layout.cu_seqlens):
-            planned = "with" if self.layout.cu_seqlens else "without"
+        planned = self.layout
+        if len(given.cu_seqlens) not in (0, len(planned.cu_seqlens)) or (given.offsets and planned.cu_seqlens):
+            packing = _PACKINGS[len(planned.cu_seqlens)]
+            raise ValueError(f"mask was planned {packing}; expected the same of this call")
+        if given.offsets and list(given.offsets) != list(planned.offsets):
             raise ValueError(
-                f"mask was planned {planned} cu_seqlens_q and cu_seqlens_k; expected the same of this call"
-            )
-        if given.offsets and list(given.offsets) != list(self.layout.offsets):
-            raise ValueError(
-                f"mask was planned for q_offset and k_offset {list(self.layout.offsets)}; "
+                f"mask was planned for q_offset and k_offset {list(planned.offsets)}; "
                 f"expected the same of this call, which has {list(given.offsets)}"
             )
-        return self.layout
+        cu_seqlens, kv_lengths = planned.cu_seqlens, planned.kv_lengths
+        if given.cu_seqlens:
+            names = ("cu_seqlens_q", "cu_seqlens_k")[: len(cu_seqlens)]
+            sides = zip(names, given.cu_seqlens, self.sources.cu_seqlens, cu_seqlens, strict=True)
+            cu_seqlens = [_snapshot_of(*side) for side in sides]
+        if given.kv_lengths is not None:
+            if kv_lengths is None:
+                raise ValueError("mask was planned without kv_lengths; expected the same of this call")
+            kv_lengths = _snapshot_of("kv_lengths", given.kv_lengths, self.sources.kv_lengths, kv_lengths)
+        return Layout(cu_seqlens, planned.offsets, kv_lengths, given.page_table, given.kv_indices)
 
     def copied(self, copy: Callable[[Tensor], Tensor]) -> Pin:
-        return LayoutPin(Layout([copy(tensor) for tensor in self.layout.cu_seqlens], self.layout.offsets), self.sources)
+        return LayoutPin(self.layout.copied(copy), self.sources)
+
+
+_PACKINGS = (
+    "without cu_seqlens_q and cu_seqlens_k",
+    "with cu_seqlens_q over a cache",
+    "with cu_seqlens_q and cu_seqlens_k",
+)
+
+
+def _snapshot_of(name: str, given: Tensor, source: Tensor | None, planned: Tensor) -> Tensor:
+    if given is source:
+        return planned
+    same: Tensor = (_same_lengths_op if is_tracing() else _same_lengths)(name, given, planned)
+    return same
 
 
 def _same_lengths(name: str, given: Tensor, planned: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ class _Predicates:
 
     def __init__(self, mask: Mask, heads: int, span: Span, offsets: Sequence[int], device: torch.device) -> None:
         self.tensors, self.ints = iter(mask.tensors), iter(mask.ints)
-        self.heads, self.sequence = heads, span.sequence
+        self.heads, self.span = heads, span
         self.queries, self.keys = span.lengths
         q_offset, k_offset = offsets or (0, 0)
         self.i = torch.arange(self.queries, device=device)[:, None] + q_offset
@@ -48,16 +48,15 @@ class _Predicates:
         return self.j < next(self.ints)
 
     def prefix_per_batch(self) -> Tensor:
-        return self.j < self._own_sequence(next(self.tensors))[:, None, None, None]
+        return self.j < self._next_entries()[:, None, None, None]
 
     def documents(self) -> Tensor:
-        ids = next(self.tensors)
+        ids = self._next_entries()
         return ids[:, None, self.first_key + self.diagonal] == ids[:, None, None, self.key_tokens]
 
     def documents_with_keys(self) -> Tensor:
-        return (
-            next(self.tensors)[:, None, self.query_tokens, None] == next(self.tensors)[:, None, None, self.key_tokens]
-        )
+        ids, key_ids = self._next_entries(), self._next_entries()
+        return ids[:, None, self.query_tokens, None] == key_ids[:, None, None, self.key_tokens]
 
     def column_ranges(self) -> Tensor:
         return self._within_ranges(bool(next(self.ints)))
@@ -70,7 +69,7 @@ class _Predicates:
         return visible
 
     def _within_ranges(self, causal: bool) -> Tensor:
-        x = self._per_query_head(next(self.tensors)[:, :, None, self.key_tokens]).unbind(-1)
+        x = self._per_query_head(self._next_entries()[:, :, None, self.key_tokens]).unbind(-1)
         if causal:
             hidden = (self.i >= x[0]) if len(x) == 1 else (self.i >= x[0]) & (self.i < x[1])
             return self.causal() & ~hidden
@@ -79,7 +78,7 @@ class _Predicates:
         return ((self.i < x[0]) | (self.i >= x[1])) & ((self.i < x[2]) | (self.i >= x[3]))
 
     def blocks(self) -> Tensor:
-        keep = self._per_query_head(self._own_sequence(next(self.tensors))) != 0
+        keep = self._per_query_head(self._next_entries()) != 0
         return keep[:, :, self.i // next(self.ints), self.j // next(self.ints)]
 
     def head_windows(self) -> Tensor:
@@ -89,23 +88,23 @@ class _Predicates:
         return (d >= 0) & ((self.j < sink) | (d < near) | ((near + gap <= d) & (d < near + gap + width)))
 
     def dense(self) -> Tensor:
-        keep = next(self.tensors)
+        keep = self._next_entries()
         rows = slice(None) if keep.shape[2] == 1 else self.query_tokens
         columns = slice(None) if keep.shape[3] == 1 else self.key_tokens
         return self._per_query_head(keep[:, :, rows, columns])
 
     def tree(self) -> Tensor:
-        keep, column = self._own_sequence(next(self.tensors)), self.j - (self.keys - self.queries)
+        keep, column = self._next_entries(), self.j - (self.keys - self.queries)
         return (column < 0) | keep[:, None, self.i, column.clamp(min=0)]
 
     def bit_tiles(self) -> Tensor:
         for _ in range(EXTENT_INTS):
             next(self.ints)
-        codes, bitmaps = self._own_sequence(next(self.tensors)), next(self.tensors)
+        codes, bitmaps = self._next_entries(), next(self.tensors)
         return _bit_tiles.unpack(codes, bitmaps, self.queries, self.keys)
 
-    def _own_sequence(self, tensor: Tensor) -> Tensor:
-        return tensor if self.sequence is None or len(tensor) == 1 else tensor[self.sequence, None]
+    def _next_entries(self) -> Tensor:
+        return self.span.entries(next(self.tensors))
 
     def _per_query_head(self, tensor: Tensor) -> Tensor:
         entries = tensor.shape[1]

@@ -17,7 +17,7 @@ class Gate(NamedTuple):
 
     Attributes:
         alpha: [B, Sq, H]; packed, [total, H] or [1, total, H]. Float32 or of q's dtype.
-        delta: [B, Sk, Hkv], likewise.
+        delta: [B, Sk, Hkv], likewise. With a cache it is laid out as k is, in pages too.
         activation: g, "logsigmoid" or "identity".
         threshold: in (0, 1]. An element may be dropped if its scale * g lies more than -log(threshold) below the
             largest among its row's visible keys. Both passes drop the same tiles, without loading them.
@@ -133,13 +133,13 @@ def _with_gate(terms: Terms, gate: object, layout: Layout) -> Terms:
     if gate.activation not in ("logsigmoid", "identity"):
         raise ValueError(f"gate: activation is {gate.activation!r}; expected 'logsigmoid' or 'identity'")
 
-    def per_token(name: str, value: object) -> Tensor:
+    def per_token(name: str, value: object, is_packed: bool) -> Tensor:
         tensor = require_tensor(name, value)
-        return tensor.unsqueeze(0) if layout.cu_seqlens and tensor.dim() == 2 else tensor
+        return tensor.unsqueeze(0) if is_packed and tensor.dim() == 2 else tensor
 
     return terms._replace(
-        alpha=per_token("gate: alpha", gate.alpha),
-        delta=per_token("gate: delta", gate.delta),
+        alpha=per_token("gate: alpha", gate.alpha, len(layout.cu_seqlens) > 0),
+        delta=per_token("gate: delta", gate.delta, len(layout.cu_seqlens) > 1),
         gate_activation=gate.activation,
         gate_threshold=_number_or_none("gate: threshold", gate.threshold),
     )

@@ -34,6 +34,9 @@ def attention(
     dropout_seed: int | Tensor | None = ...,
     cu_seqlens_q: Tensor | None = ...,
     cu_seqlens_k: Tensor | None = ...,
+    kv_lengths: Tensor | None = ...,
+    page_table: Tensor | None = ...,
+    kv_indices: Tensor | None = ...,
     q_offset: int | None = ...,
     k_offset: int | None = ...,
     tile_counts: TileCounts | None = ...,
@@ -61,6 +64,9 @@ def attention(
     dropout_seed: int | Tensor | None = ...,
     cu_seqlens_q: Tensor | None = ...,
     cu_seqlens_k: Tensor | None = ...,
+    kv_lengths: Tensor | None = ...,
+    page_table: Tensor | None = ...,
+    kv_indices: Tensor | None = ...,
     q_offset: int | None = ...,
     k_offset: int | None = ...,
     tile_counts: TileCounts | None = ...,
@@ -87,6 +93,9 @@ def attention(
     dropout_seed: int | Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
+    kv_indices: Tensor | None = None,
     q_offset: int | None = None,
     k_offset: int | None = None,
     tile_counts: TileCounts | None = None,
@@ -108,7 +117,7 @@ def attention(
         k: [B, Sk, Hkv, D], where Hkv divides H.
         v: [B, Sk, Hkv, Dv].
         mask: a mask, a plan, a bool tensor [B|1, H|Hkv|1, Sq|1, Sk|1] or a FlexAttention BlockMask. None leaves every
-            key visible. A plan brings its own cu_seqlens or offsets.
+            key visible. A plan brings its own cu_seqlens, kv_lengths or offsets.
         bias: [B|1, H|Hkv|1, Sq|1, Sk|1], never expanded; -inf hides an element. Packed, [1, H|Hkv|1, total|1, total|1].
         scale: any finite number; D ** -0.5 by default.
         softcap: a positive number.
@@ -122,6 +131,12 @@ def attention(
             one. With the sequence, the head and the two positions, it decides which weights are dropped.
         cu_seqlens_q, cu_seqlens_k: integers [B + 1], where each packed sequence starts and the last one ends. All
             tensors then lack the batch dim: q is [total, H, D] and lse [H, total]. Later rows get zeros.
+        kv_lengths: integers [B], each sequence's Sk in a cache, new tokens included. Later slots may hold anything, and
+            the key axis of a mask or bias need only reach the longest. q alone may be packed, with cu_seqlens_q.
+        page_table: integers [B, max_pages]. k and v are then [pages, page_size, Hkv, D]. A page that no query sees may
+            be numbered -1. Pages, and packed queries over a cache, have no backward pass.
+        kv_indices: integers [B|1, Hkv|1, Sq|1, n], the distinct positions of the only keys that a query may see. One
+            outside [0, Sk) means none.
         q_offset, k_offset: where q and k start in the longer sequence that they are slices of; one alone leaves the
             other 0. Masks keep that sequence's size and positions, and d = i - j.
         tile_counts: a `TileCounts`, to which the forward pass adds what the two thresholds skipped.
@@ -136,13 +151,13 @@ def attention(
     require_bool("return_lse", return_lse)
     if tile_counts is not None and not isinstance(tile_counts, TileCounts):
         raise wrong_type("tile_counts", tile_counts, "a tw.TileCounts() or None")
-    layout = require_layout(cu_seqlens_q, cu_seqlens_k, q_offset, k_offset)
+    layout = require_layout(cu_seqlens_q, cu_seqlens_k, q_offset, k_offset, kv_lengths, page_table, kv_indices)
     terms = bias, softcap, alibi_slopes, sinks, gate, skip_threshold, dropout, dropout_seed
     inputs = _require_inputs(q, k, v, mask, layout, scale, terms, deterministic, backend)
-    out, lse = attend(inputs, tile_counts)
-    if inputs.cu_seqlens:
-        return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
-    return (out, lse) if return_lse else out
+    results = attend(inputs, return_lse, tile_counts)
+    if inputs.layout.cu_seqlens:
+        results = tuple([result.squeeze(0) for result in results])
+    return (results[0], results[1]) if return_lse else results[0]
 
 
 def attention_backward(
@@ -166,6 +181,9 @@ def attention_backward(
     dropout_seed: int | Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
+    kv_indices: Tensor | None = None,
     q_offset: int | None = None,
     k_offset: int | None = None,
     deterministic: bool = False,
@@ -183,7 +201,7 @@ def attention_backward(
     the millions, a row's gradients stay finite but mean nothing, and fade to zero. Autograd has no such limit: it
     keeps lse in two parts.
     """
-    layout = require_layout(cu_seqlens_q, cu_seqlens_k, q_offset, k_offset)
+    layout = require_layout(cu_seqlens_q, cu_seqlens_k, q_offset, k_offset, kv_lengths, page_table, kv_indices)
     terms = bias, softcap, alibi_slopes, sinks, gate, skip_threshold, dropout, dropout_seed
     inputs = _require_inputs(q, k, v, mask, layout, scale, terms, deterministic, backend)
     if dropout and dropout_seed is None:
@@ -226,7 +244,5 @@ def _require_inputs(
         layout = mask._layout_for(layout)
     q, k, v = require_tokens("q", q, layout), require_tokens("k", k, layout), require_tokens("v", v, layout)
     if mask is not None and (mask._pins or isinstance(mask, Deferred)):
-        mask = mask._evaluated(Shape.of(q, k), layout, q.device)
-    parts = ([], "", []) if mask is None else (list(mask.tensors), mask.program, list(mask.ints))
-    held = require_terms(q, layout, *terms)
-    return Inputs(q, k, v, list(layout.cu_seqlens), *parts, list(layout.offsets), scale, deterministic, backend, held)
+        mask = mask._evaluated(Shape.of(q, k, layout), layout, q.device)
+    return Inputs(q, k, v, mask, layout, scale, deterministic, backend, require_terms(q, layout, *terms))

@@ -31,8 +31,8 @@ class Plan(Mask):
     ) -> None:
         ints = (*snapshot.ints, *layout.extent(shape), *tiles)
         pins = [pin for pin in snapshot._pins if not isinstance(pin, LayoutPin)]
-        if layout.cu_seqlens or layout.offsets:
-            pins.append(LayoutPin(layout, given))
+        if layout.cu_seqlens or layout.offsets or layout.kv_lengths is not None:
+            pins.append(LayoutPin(layout._replace(page_table=None), given._replace(page_table=None)))
         super().__init__(f"{snapshot.program} plan", (*snapshot.tensors, storage), ints, tuple(pins))
         self._shape, self._layout = shape, layout
 
@@ -58,11 +58,12 @@ class Plan(Mask):
 
 
 def _snapshot(layout: Layout) -> Layout:
-    if not layout.cu_seqlens:
-        return layout
-    of_q, of_k = layout.cu_seqlens
-    copy = of_q.clone()
-    return Layout((copy, copy if of_k is of_q else of_k.clone()))
+    """Of a page table, only the shape is kept."""
+    cu_seqlens, offsets, kv_lengths, table, _ = layout
+    copies = [tensor.clone() for tensor in cu_seqlens[:1]]
+    copies += [copies[0] if tensor is cu_seqlens[0] else tensor.clone() for tensor in cu_seqlens[1:]]
+    lengths = None if kv_lengths is None else kv_lengths.clone()
+    return Layout(copies, offsets, lengths, None if table is None else table.new_zeros(()).expand(table.shape))
 
 
 def plan(
@@ -72,6 +73,8 @@ def plan(
     *,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
     q_offset: int | None = None,
     k_offset: int | None = None,
 ) -> Plan:
@@ -81,15 +84,18 @@ def plan(
     later happens to their tensors. Only the shapes, dtype and device of q and k matter.
 
     A call with the plan may omit the layout, or pass the very same tensors. Anything else must equal the snapshot,
-    which for values on a GPU is checked only under TILEWISE_CHECK=1.
+    which for values on a GPU is checked only under TILEWISE_CHECK=1. Of `page_table` only the shape matters: each call
+    passes its own.
     """
     mask = window(None, None) if mask is None else require_mask("mask", mask)
-    given = require_layout(cu_seqlens_q, cu_seqlens_k, q_offset, k_offset)
+    given = require_layout(cu_seqlens_q, cu_seqlens_k, q_offset, k_offset, kv_lengths, page_table)
     layout = _snapshot(mask._layout_for(given))
-    if layout.cu_seqlens and not given.cu_seqlens:
-        given = next(pin.sources for pin in mask._pins if isinstance(pin, LayoutPin))
+    for pin in mask._pins:
+        if isinstance(pin, LayoutPin):
+            lengths = pin.sources.kv_lengths if given.kv_lengths is None else given.kv_lengths
+            given = Layout(given.cu_seqlens or pin.sources.cu_seqlens, kv_lengths=lengths)
     q, k = require_tokens("q", q, layout), require_tokens("k", k, layout)
-    shape = Shape.of(q, k)
+    shape = Shape.of(q, k, layout)
     snapshot = mask._unplanned()._copied(torch.clone)._evaluated(shape, layout, q.device)
     # A traced graph cannot size the analysis, and the reference back end has no use for one.
     if not is_tracing():

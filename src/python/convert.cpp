@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/text.h"
+#include "python/dlpack.h"
 
 namespace nb = nanobind;
 
@@ -18,6 +19,8 @@ struct Attributes {
 
   nb::handle shape = intern("shape"), stride = intern("stride"), data_ptr = intern("data_ptr"), dtype = intern("dtype");
   nb::handle is_cuda = intern("is_cuda"), is_cpu = intern("is_cpu"), get_device = intern("get_device");
+  nb::handle program = intern("program"), tensors = intern("tensors"), ints = intern("ints");
+  nb::handle new_empty = intern("new_empty");
 };
 
 const Attributes& attributes() {
@@ -50,7 +53,7 @@ Device to_device(nb::handle tensor) {
 class MaskReader {
  public:
   MaskReader(nb::handle mask, const Extent& extent)
-      : tensors_(mask.attr("tensors")), ints_(mask.attr("ints")), extent_(extent) {}
+      : tensors_(mask.attr(attributes().tensors)), ints_(mask.attr(attributes().ints)), extent_(extent) {}
 
   Mask read(std::string_view program) {
     while (!program.empty()) {
@@ -128,6 +131,7 @@ class MaskReader {
     Extent extent{.queries = next_int(), .keys = next_int()};
     if (const std::int64_t sequences = next_int(); sequences >= 0) extent.sequences = sequences;
     if (const Offsets offsets{next_int(), next_int()}; offsets.query >= 0) extent.offsets = offsets;
+    if (const std::int64_t lengths = next_int(); lengths >= 0) extent.lengths = lengths;
     return extent;
   }
 
@@ -141,6 +145,7 @@ class MaskReader {
 }  // namespace
 
 Tensor to_tensor(std::string_view name, nb::handle tensor) {
+  if (const auto view = view_by_dlpack(tensor)) return *view;
   const Attributes& names = attributes();
   const auto shape = nb::borrow<nb::tuple>(tensor.attr(names.shape));
   if (shape.size() > Tensor::kMaxRank) {
@@ -167,20 +172,41 @@ std::optional<Tensor> to_optional_tensor(std::string_view name, nb::handle tenso
   return to_tensor(name, tensor);
 }
 
-Layout to_layout(nb::handle layout) {
+nb::object new_bytes(nb::handle tensor, std::size_t bytes) {
+  static const nb::handle keywords = nb::make_tuple(attributes().dtype).release();
+  static const nb::handle uint8 = nb::module_::import_("torch").attr("uint8");
+  const nb::int_ size(bytes);
+  const std::array arguments{tensor.ptr(), size.ptr(), uint8.ptr()};
+  PyObject* result = PyObject_VectorcallMethod(attributes().new_empty.ptr(), arguments.data(), 2, keywords.ptr());
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+Layout to_layout(const nb::tuple& layout) {
   const nb::object cu_seqlens = layout[0];
   const nb::object offsets = layout[1];
   Layout result;
-  if (nb::len(cu_seqlens) != 0) {
+  Cache cache{to_optional_tensor("kv_lengths", layout[2]), to_optional_tensor("page_table", layout[3]), {}};
+  if (nb::len(cu_seqlens) == 2) {
     result.packing = {to_tensor("cu_seqlens_q", cu_seqlens[0]), to_tensor("cu_seqlens_k", cu_seqlens[1])};
+  } else if (nb::len(cu_seqlens) == 1) {
+    cache.cu_seqlens_q = to_tensor("cu_seqlens_q", cu_seqlens[0]);
   }
+  if (cache.lengths || cache.page_table || cache.cu_seqlens_q) result.cache = cache;
+  result.indices = to_optional_tensor("kv_indices", layout[4]);
   if (nb::len(offsets) != 0) result.offsets = {nb::cast<std::int64_t>(offsets[0]), nb::cast<std::int64_t>(offsets[1])};
   return result;
 }
 
 Shape to_shape(nb::handle shape) {
   const auto size = [&](int axis) { return nb::cast<int>(shape[axis]); };
-  return {size(0), size(1), size(2), size(3), size(4)};
+  return {.batch = size(0),
+          .heads = size(1),
+          .kv_heads = size(2),
+          .queries = size(3),
+          .keys = size(4),
+          .pages = size(5),
+          .page_size = size(6)};
 }
 
 ScoreTerms to_terms(nb::handle terms) {
@@ -203,7 +229,7 @@ ScoreTerms to_terms(nb::handle terms) {
 
 Mask to_mask(nb::handle mask, const Extent& extent) {
   if (mask.is_none()) return {};
-  const nb::object program = mask.attr("program");
+  const nb::object program = mask.attr(attributes().program);
   return MaskReader(mask, extent).read(nb::cast<std::string_view>(program));
 }
 

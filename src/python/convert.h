@@ -1,4 +1,5 @@
-// Python values as the core's. Tensors are read through their attributes, so nothing here depends on PyTorch's ABI.
+// Python values as the core's. Tensors are read through DLPack or their attributes, so nothing depends on PyTorch's
+// ABI.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -14,8 +15,11 @@ namespace tilewise::python {
 Tensor to_tensor(std::string_view name, nanobind::handle tensor);
 std::optional<Tensor> to_optional_tensor(std::string_view name, nanobind::handle tensor);
 
+// tensor.new_empty(bytes, dtype=torch.uint8)
+nanobind::object new_bytes(nanobind::handle tensor, std::size_t bytes);
+
 // From tilewise._layout's Layout and Shape.
-Layout to_layout(nanobind::handle layout);
+Layout to_layout(const nanobind::tuple& layout);
 Shape to_shape(nanobind::handle shape);
 
 // From tilewise._terms' Terms, or None for none.

@@ -5,8 +5,10 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
+#include "backend.h"
 #include "python/choosing.h"
 #include "python/convert.h"
 #include "python/running.h"
@@ -17,18 +19,24 @@ namespace nb = nanobind;
 namespace tilewise::python {
 namespace {
 
-// Runs `work` on a workspace from allocate(bytes), which it returns.
-template <class Work>
-nb::object with_workspace(std::size_t bytes, const nb::callable& allocate, std::uintptr_t stream, int threads,
-                          Work work) {
-  nb::object workspace = allocate(bytes);
-  const Resources resources = resources_of(stream, threads, to_tensor("workspace", workspace).data, bytes);
-  run_unlocked([&] { work(resources); });
-  return workspace;
-}
+// On the device of `like`.
+struct Workspace {
+  Workspace(nb::handle like, std::size_t bytes, std::uintptr_t stream, int threads)
+      : tensor(new_bytes(like, bytes)),
+        resources(resources_of(stream, threads, to_tensor("workspace", tensor).data, bytes)) {}
 
-Outputs to_outputs(const nb::tuple& outputs) {
-  return {to_tensor("out", outputs[0]), to_tensor("lse", outputs[1]), to_optional_tensor("normalizers", outputs[2]),
+  nb::object tensor;
+  Resources resources;
+};
+
+// An absent lse has no memory yet.
+Outputs to_outputs(const Problem& problem, const nb::tuple& outputs) {
+  const Shape& shape = problem.shape();
+  const Tensor lse =
+      outputs[1].is_none()
+          ? Tensor::contiguous(nullptr, DType::float32, {shape.batch, shape.heads, shape.queries}, problem.device())
+          : to_tensor("lse", outputs[1]);
+  return {to_tensor("out", outputs[0]), lse, to_optional_tensor("normalizers", outputs[2]),
           to_optional_tensor("tile_counts", outputs[3])};
 }
 
@@ -44,43 +52,47 @@ Gradients to_gradients(const nb::tuple& gradients) {
           to_optional_tensor("d_delta", gradients[8])};
 }
 
-void make_problem(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::handle mask, nb::handle layout,
+void make_problem(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::handle mask, const nb::tuple& layout,
                   std::optional<double> scale, bool deterministic, nb::handle terms) {
   const std::array inputs{to_tensor("q", q), to_tensor("k", k), to_tensor("v", v)};
-  const Shape lengths{.queries = static_cast<int>(inputs[0].shape[1]), .keys = static_cast<int>(inputs[1].shape[1])};
   Options options{
       .scale = scale, .layout = to_layout(layout), .deterministic = deterministic, .terms = to_terms(terms)};
+  const int rows = static_cast<int>(inputs[1].shape[1]);
+  const Shape lengths{.queries = static_cast<int>(inputs[0].shape[1]), .keys = rows, .page_size = rows};
   options.mask = to_mask(mask, Extent::of(lengths, options.layout));
   new (self) Problem{inputs[0], inputs[1], inputs[2], std::move(options)};
 }
 
-void run_forward(const Problem& problem, const nb::tuple& output_tensors, const nb::callable& allocate,
-                 std::uintptr_t stream, int threads) {
-  const Outputs outputs = to_outputs(output_tensors);
-  with_workspace(forward_workspace_bytes(problem, outputs, threads), allocate, stream, threads,
-                 [&](const Resources& resources) { forward(problem, outputs, resources); });
+// An lse that nobody wants follows the workspace, which saves an allocation.
+void run_forward(const Problem& problem, const nb::tuple& output_tensors, nb::handle like, std::uintptr_t stream,
+                 int threads) {
+  Outputs outputs = to_outputs(problem, output_tensors);
+  const bool has_lse = !output_tensors[1].is_none();
+  const std::size_t bytes = forward_workspace_bytes(problem, outputs, threads);
+  const Workspace workspace(like, bytes + (has_lse ? 0 : outputs.lse.elements() * sizeof(float)), stream, threads);
+  if (!has_lse) outputs.lse.data = static_cast<std::byte*>(workspace.resources.workspace) + bytes;
+  run_unlocked([&] { run_sized({problem, outputs, nullptr}, workspace.resources); });
 }
 
 void run_backward(const Problem& problem, const nb::tuple& output_tensors, const nb::tuple& gradient_tensors,
-                  const nb::callable& allocate, std::uintptr_t stream, int threads) {
-  const Outputs outputs = to_outputs(output_tensors);
+                  nb::handle like, std::uintptr_t stream, int threads) {
+  const Outputs outputs = to_outputs(problem, output_tensors);
   const Gradients gradients = to_gradients(gradient_tensors);
-  with_workspace(backward_workspace_bytes(problem, outputs, gradients, threads), allocate, stream, threads,
-                 [&](const Resources& resources) { backward(problem, outputs, gradients, resources); });
+  const Workspace workspace(like, backward_workspace_bytes(problem, outputs, gradients, threads), stream, threads);
+  run_unlocked([&] { run_sized({problem, outputs, &gradients}, workspace.resources); });
 }
 
-nb::tuple run_plan(const Problem& problem, const nb::callable& allocate, std::uintptr_t stream, int threads) {
+nb::tuple run_plan(const Problem& problem, nb::handle like, std::uintptr_t stream, int threads) {
+  const Workspace storage(like, plan_bytes(problem), stream, threads);
   Mask::Analysis analysis;
-  const nb::object storage = with_workspace(plan_bytes(problem), allocate, stream, threads, [&](const auto& resources) {
-    analysis = plan(problem, resources).analysis().value();
-  });
+  run_unlocked([&] { analysis = plan(problem, storage.resources).analysis().value(); });
   const auto [forward, backward] = analysis.tiles;
-  return nb::make_tuple(storage, nb::make_tuple(forward.queries, forward.keys, backward.queries, backward.keys));
+  return nb::make_tuple(storage.tensor, nb::make_tuple(forward.queries, forward.keys, backward.queries, backward.keys));
 }
 
 // A mask without a call, with its tensors on the CPU.
 struct HostMask {
-  HostMask(nb::handle given_mask, nb::handle given_shape, nb::handle given_layout)
+  HostMask(nb::handle given_mask, nb::handle given_shape, const nb::tuple& given_layout)
       : shape(to_shape(given_shape)),
         layout(to_layout(given_layout)),
         mask(to_mask(given_mask, Extent::of(shape, layout))) {}
@@ -143,20 +155,27 @@ void define(nb::module_& module) {
       .def("__init__", make_problem, nb::arg("q"), nb::arg("k"), nb::arg("v"), nb::arg("mask").none(),
            nb::arg("layout"), nb::arg("scale").none(), nb::arg("deterministic"), nb::arg("terms").none())
       .def_prop_ro("scale", &Problem::scale)
+      .def_prop_ro("keys", [](const Problem& problem) { return problem.shape().keys; })
       .def("refusal", [](const Problem& problem) { return refusal(problem); })
+      .def("backward_refusal", backward_refusal)
       .def("forward", run_forward)
       .def("backward", run_backward)
       .def("plan", run_plan);
 
   // The mask and the layout own the tensors that it views.
   nb::class_<HostMask>(module, "HostMask")
-      .def(nb::init<nb::handle, nb::handle, nb::handle>(), nb::arg("mask").none(), nb::arg("shape"), nb::arg("layout"),
-           nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
+      .def(nb::init<nb::handle, nb::handle, const nb::tuple&>(), nb::arg("mask").none(), nb::arg("shape"),
+           nb::arg("layout"), nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
       .def("check", &HostMask::check, nb::arg("imply_kv_heads") = false)
       .def("density", &HostMask::density)
       .def("tiles", &HostMask::tiles);
 
   define_choosing(module);
+  // os.environ takes a microsecond to find that a name is absent.
+  module.def("setting", [](const char* name) {
+    const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the interpreter is locked
+    return nb::str(value == nullptr ? "" : value);
+  });
   module.def("cuda_refusal", [](int index) { return refusal(Device{Device::Kind::cuda, index}); });
 }
 

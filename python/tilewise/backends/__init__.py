@@ -1,13 +1,12 @@
 """The back ends, and the choice between them."""
 
-import os
 import warnings
 from typing import Protocol
 
 from torch import Tensor
 
 from tilewise._call import Call, Gradients, Outputs, Saved
-from tilewise._core import UnsupportedError
+from tilewise._core import UnsupportedError, setting
 from tilewise.backends.native import NativeBackend
 from tilewise.backends.reference import ReferenceBackend
 
@@ -41,12 +40,18 @@ def choose(name: str, call: Call) -> Backend:
     """The back end called `name` if it serves the call; for "auto", the best one that does."""
     source = "backend"
     if name == "auto":
-        source, name = "TILEWISE_BACKEND", os.environ.get("TILEWISE_BACKEND") or "auto"
+        source, name = "TILEWISE_BACKEND", setting("TILEWISE_BACKEND") or "auto"
     if name == "auto":
         return _best(call)
     if name not in _BACKENDS:
         raise ValueError(f"{source} is {name!r}; expected one of {', '.join(map(repr, ['auto', *_BACKENDS]))}")
+    return _serving(name, call)
+
+
+def _serving(name: str, call: Call) -> Backend:
     if reason := _BACKENDS[name].refusal(call):
+        if call.needs_backward and reason == call.problem.backward_refusal():
+            raise UnsupportedError(f"a gradient is needed, but {reason}; for inference, use torch.no_grad()")
         raise UnsupportedError(f"the {name} back end does not serve this call: {reason}")
     return _BACKENDS[name]
 
@@ -56,8 +61,9 @@ def _best(call: Call) -> Backend:
     reason = native.refusal(call)
     if reason is None:
         return native
+    reference = _serving("reference", call)
     if reason not in _warned:
         _warned.add(reason)
         message = f"tilewise: using the reference back end, which is slow and stores all scores, because {reason}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return _BACKENDS["reference"]
+    return reference

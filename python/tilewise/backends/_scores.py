@@ -41,6 +41,8 @@ class Scores:
         self.hidden = torch.zeros((), dtype=torch.bool, device=device)
         if call.mask is not None:
             self.hidden = ~_predicates.visible(call.mask, self._heads, span, call.layout.offsets, device)
+        if call.layout.kv_indices is not None:
+            self.hidden = self.hidden | ~self._listed(call.layout.kv_indices)
         products = self.q @ self.k.mT
         self.values = (
             self._with_terms(products) if _changes_scores(call) else products * math.copysign(1, call.problem.scale)
@@ -48,10 +50,12 @@ class Scores:
 
     def of_queries(self, x: Tensor) -> Tensor:
         """The span's part of [B, Sq, H, D], as [B, H, queries, D]."""
-        return self._by_head(x[:, self._span.queries].transpose(1, 2))
+        return self._by_head(self._span.entries(x)[:, self._span.queries].transpose(1, 2))
 
     def of_keys(self, x: Tensor) -> Tensor:
-        return self._by_head(x[:, self._span.keys].transpose(1, 2))
+        table = self._call.layout.page_table
+        rows = self._span.entries(x)[:, self._span.keys] if table is None else self._from_pages(x, table)
+        return self._by_head(rows.transpose(1, 2))
 
     def to_keys(self, gradient: Tensor) -> Tensor:
         """The adjoint of `of_keys`."""
@@ -71,21 +75,37 @@ class Scores:
 
     def differentiate(self, d_logits: Tensor, into: Gradients) -> None:
         """Writes the span's gradients of q, k and the gate, and adds its share of the bias's."""
-        queries, keys = self._span.queries, self._span.keys
+        queries, keys, own = self._span.queries, self._span.keys, self._span.entries
         if into.d_bias is not None:
             part = self._part_of_bias(into.d_bias)
             part += _sum_heads(d_logits, part.shape[1]).sum_to_size(part.shape)
         d_products = d_logits * self._cap_slope * self._call.problem.scale
-        into.dq[:, queries] = (d_products @ self.k).transpose(1, 2)
-        into.dk[:, keys] = self.to_keys(d_products.mT @ self.q)
+        own(into.dq)[:, queries] = (d_products @ self.k).transpose(1, 2)
+        own(into.dk)[:, keys] = self.to_keys(d_products.mT @ self.q)
         if (gate := self._gate()) is not None:
             alpha, delta = gate
             is_identity = self._terms.gate_activation == "identity"
             d_gate = d_products if is_identity else d_products * torch.sigmoid(-alpha * delta.mT)
             if into.d_alpha is not None:
-                into.d_alpha[:, queries] = (d_gate @ delta)[..., 0].mT
+                own(into.d_alpha)[:, queries] = (d_gate @ delta)[..., 0].mT
             if into.d_delta is not None:
-                into.d_delta[:, keys] = self.to_keys(d_gate.mT @ alpha)[..., 0]
+                own(into.d_delta)[:, keys] = self.to_keys(d_gate.mT @ alpha)[..., 0]
+
+    def _from_pages(self, x: Tensor, table: Tensor) -> Tensor:
+        """[pages, page_size, Hkv, D] as [1, keys, Hkv, D], with zeros for a key that has no page."""
+        pages = self._span.entries(table)[:, self._j // x.shape[1]].long()
+        exists = (pages >= 0) & (pages < len(x))
+        rows = x.new_zeros(*pages.shape, *x.shape[2:])
+        rows[exists] = x[pages[exists], (self._j % x.shape[1])[None][exists]]
+        return rows
+
+    def _listed(self, indices: Tensor) -> Tensor:
+        keys = len(self._j)
+        indices = self._span.entries(indices)[:, :, slice(None) if indices.shape[2] == 1 else self._span.queries].long()
+        # What is out of range lands in a spare column.
+        columns = indices.masked_fill((indices < 0) | (indices >= keys), keys)
+        listed = columns.new_zeros(*indices.shape[:3], keys + 1, dtype=torch.bool).scatter_(3, columns, True)
+        return listed[..., :keys].repeat_interleave(self._heads // indices.shape[1], dim=1)
 
     def _with_terms(self, products: Tensor) -> Tensor:
         terms, scale = self._terms, self._call.problem.scale
@@ -116,7 +136,7 @@ class Scores:
 
     def _part_of_bias(self, x: Tensor) -> Tensor:
         rows = slice(None) if x.shape[2] == 1 else self._span.queries
-        return x[:, :, rows, slice(None) if x.shape[3] == 1 else self._span.keys]
+        return self._span.entries(x)[:, :, rows, slice(None) if x.shape[3] == 1 else self._span.keys]
 
     def _by_head(self, x: Tensor) -> Tensor:
         return x.to(self._dtype).repeat_interleave(self._heads // x.shape[1], dim=1)

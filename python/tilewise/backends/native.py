@@ -1,26 +1,23 @@
 """The `cuda` and `cpu` back ends: the core's kernels, on PyTorch's memory, stream and threads."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from tilewise import _core
-from tilewise._call import Call, Gradients, Outputs, Saved
+from tilewise._call import Call, Gradients, Outputs, Saved, empty_out
 
 
-def _resources(q: Tensor) -> tuple[Callable[[int], Tensor], int, int]:
-    def allocate(size: int) -> Tensor:
-        return q.new_empty(size, dtype=torch.uint8)
-
-    # The public way builds a Stream object, which takes as long as launching a kernel.
-    stream = torch._C._cuda_getCurrentRawStream(q.get_device()) if q.is_cuda else 0
-    return allocate, stream, torch.get_num_threads()
+def _resources(tensor: Tensor) -> tuple[int, int]:
+    """The stream and the number of threads."""
+    if tensor.is_cuda:
+        # The public way builds a Stream object, which takes as long as launching a kernel.
+        return torch._C._cuda_getCurrentRawStream(tensor.get_device()), 1
+    return 0, torch.get_num_threads()
 
 
 def plan(call: Call) -> tuple[Tensor, tuple[int, ...]]:
     """The analysis of the call's mask, and the tile shapes for which it holds."""
-    return call.problem.plan(*_resources(call.q))
+    return call.problem.plan(call.q, *_resources(call.q))
 
 
 def has_kernels(tensor: Tensor) -> bool:
@@ -34,7 +31,7 @@ def evictions(k: int, ranking: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     ends, ranks = (by_rank.new_empty(by_rank.shape, dtype=torch.int32) for _ in range(2))
     if has_kernels(by_rank):
         arrays = {name: tensor.contiguous() for name, tensor in ranking.items()}
-        _core.find_evictions(k, arrays | {"ends": ends, "ranks": ranks}, *_resources(by_rank)[1:])
+        _core.find_evictions(k, arrays | {"ends": ends, "ranks": ranks}, *_resources(by_rank))
     elif not by_rank.is_meta:
         ends[:], ranks[:] = evictions(k, {name: tensor.cpu() for name, tensor in ranking.items()})
     return ends, ranks
@@ -42,7 +39,7 @@ def evictions(k: int, ranking: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
 
 def chunk_steps(steps: list[str], sizes: tuple[int, ...], arrays: dict[str, Tensor]) -> None:
     """Those of src/mask/chunks.h, on contiguous arrays."""
-    _core.chunk_steps(steps, sizes, arrays, *_resources(arrays["keys"])[1:])
+    _core.chunk_steps(steps, sizes, arrays, *_resources(arrays["keys"]))
 
 
 class NativeBackend:
@@ -57,11 +54,18 @@ class NativeBackend:
     def refusal(self, call: Call) -> str | None:
         if not (call.q.is_cuda if self._device_type == "cuda" else call.q.is_cpu):
             return f"the tensors are on {call.q.device}"
-        return call.problem.refusal()
+        return call.problem.refusal() or (call.problem.backward_refusal() if call.needs_backward else None)
 
     def forward(self, call: Call, outputs: Outputs) -> None:
-        call.problem.forward(outputs, *_resources(call.q))
+        call.problem.forward(outputs, call.q, *_resources(call.q))
+
+    def infer(self, call: Call) -> Tensor:
+        """The forward pass for `out` alone, which saves two allocations."""
+        q = call.q
+        out = empty_out(q, call.v)
+        call.problem.forward((out, None, None, None), q, *_resources(q))
+        return out
 
     def backward(self, call: Call, saved: Saved, d_out: Tensor, d_lse: Tensor | None, into: Gradients) -> None:
         d_lse = None if d_lse is None else d_lse.contiguous()
-        call.problem.backward(saved.completed(), (d_out, d_lse, *into), *_resources(call.q))
+        call.problem.backward(saved.completed(), (d_out, d_lse, *into), call.q, *_resources(call.q))

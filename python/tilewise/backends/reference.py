@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewise._call import Call, Gradients, Outputs, Saved
-from tilewise._layout import Shape, Span
+from tilewise._layout import Span
 from tilewise.backends._scores import Scores, pivot_factor
 
 
@@ -32,9 +32,9 @@ def _forward(call: Call, span: Span, outputs: Outputs) -> None:
         sinks = call.terms.sinks[:, None].to(lse.dtype)
         lse, remainder = lse.logaddexp(sinks), remainder.logaddexp(sinks - pivot_logit)
     out = (_weights(exponents, remainder[..., None]) * scores.dropout_factors()) @ scores.of_keys(call.v)
-    outputs.out[:, span.queries] = out.transpose(1, 2)
-    outputs.lse[:, :, span.queries] = lse
-    outputs.normalizers[:, :, span.queries] = torch.stack([pivot, remainder], dim=-1)
+    span.entries(outputs.out)[:, span.queries] = out.transpose(1, 2)
+    span.entries(outputs.lse)[:, :, span.queries] = lse
+    span.entries(outputs.normalizers)[:, :, span.queries] = torch.stack([pivot, remainder], dim=-1)
 
 
 def _backward(
@@ -42,12 +42,13 @@ def _backward(
 ) -> None:
     """`row_sums` arrive as -d_lse, and gain d_out . out."""
     scores = Scores(call, span)
-    d_out, factors, row_sums = scores.of_queries(d_out), scores.dropout_factors(), row_sums[:, :, span.queries]
-    pivot, remainder = normalizers[:, :, span.queries].unbind(-1)
+    d_out, factors = scores.of_queries(d_out), scores.dropout_factors()
+    row_sums = span.entries(row_sums)[:, :, span.queries]
+    pivot, remainder = span.entries(normalizers)[:, :, span.queries].unbind(-1)
     weights = _weights(scores.exponents(pivot), remainder[..., None])
     d_weights = d_out @ scores.of_keys(call.v).mT * factors
     row_sums += (weights * d_weights if out is None else d_out * scores.of_queries(out)).sum(-1)
-    into.dv[:, span.keys] = scores.to_keys((weights * factors).mT @ d_out)
+    span.entries(into.dv)[:, span.keys] = scores.to_keys((weights * factors).mT @ d_out)
     scores.differentiate(weights * (d_weights - row_sums[..., None]), into)
 
 
@@ -57,16 +58,17 @@ def _sink_gradients(sinks: Tensor, lse: Tensor, row_sums: Tensor) -> Tensor:
 
 
 class ReferenceBackend:
-    """It takes packed sequences one at a time, so that not even a NaN passes between them. Thresholds drop nothing."""
+    """It takes packed and cached sequences one at a time, so that no NaN passes between them. Thresholds drop nothing."""
 
     def is_available(self) -> bool:
         return True
 
     def refusal(self, call: Call) -> str | None:
-        return None
+        is_forward_only = call.layout.page_table is not None or len(call.layout.cu_seqlens) == 1
+        return call.problem.backward_refusal() if call.needs_backward and is_forward_only else None
 
     def forward(self, call: Call, outputs: Outputs) -> None:
-        shape = Shape.of(call.q, call.k)
+        shape = call.shape
         # First as if no row saw a key.
         outputs.out.zero_()
         outputs.lse.fill_(-math.inf)
@@ -90,7 +92,7 @@ class ReferenceBackend:
         # Several sequences may add to one element of a bias, which is still rounded once.
         d_bias = None if into.d_bias is None else into.d_bias.to(lse.dtype)
         with _without_autocast(call.q.device):
-            for span in call.layout.spans(Shape.of(call.q, call.k)):
+            for span in call.layout.spans(call.shape):
                 _backward(call, span, normalizers, out, d_out, row_sums, into._replace(d_bias=d_bias))
         if into.d_bias is not None and d_bias is not None:
             into.d_bias.copy_(d_bias)

@@ -1,0 +1,16 @@
+// Views a tensor through DLPack's exchange table, a stable C interface that takes a tenth of the time of its
+// attributes.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+
+#include "tilewise/tensor.h"
+
+namespace tilewise::python {
+
+// Nothing unless it is a plain torch.Tensor, on the CPU or a GPU, that a Tensor can describe.
+std::optional<Tensor> view_by_dlpack(nanobind::handle tensor);
+
+}  // namespace tilewise::python
