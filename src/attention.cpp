@@ -71,6 +71,12 @@ std::size_t workspace_bytes(const Call& call, int threads) {
 
 void run(const Call& call, const Resources& resources) {
   check_resources(resources, workspace_bytes(call, resources.threads));
+  run_sized(call, resources);
+}
+
+}  // namespace
+
+void run_sized(const Call& call, const Resources& resources) {
   const Backend& backend = backend_of(call.problem.device());
   Arena workspace(resources.workspace);
   auto [plan, needs_building] = find_plan(backend, call, workspace);
@@ -81,8 +87,6 @@ void run(const Call& call, const Resources& resources) {
   if (needs_building) backend.build({&plan, 1}, call.problem.device(), resources);
   backend.run(call, plan, workspace, resources);
 }
-
-}  // namespace
 
 Problem::Problem(const Tensor& q, const Tensor& k, const Tensor& v, Options options)
     : q_(q),
