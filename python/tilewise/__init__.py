@@ -8,6 +8,7 @@ from tilewise._core import UnsupportedError
 from tilewise._mask import Mask
 from tilewise._terms import Gate
 from tilewise.backends import available_backends
+from tilewise.caches import append_kv
 from tilewise.functional import attention, attention_backward
 from tilewise.masks import (
     blocks,
@@ -33,6 +34,7 @@ __all__ = [
     "Plan",
     "TileCounts",
     "UnsupportedError",
+    "append_kv",
     "attention",
     "attention_backward",
     "available_backends",

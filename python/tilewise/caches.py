@@ -1,0 +1,94 @@
+"""Writing new keys and values to a cache."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from tilewise._arguments import require_tensor
+from tilewise._layout import Layout, require_page_table
+from tilewise._tracing import is_tracing
+
+
+def append_kv(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_lengths: Tensor,
+    page_table: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> None:
+    """Writes each sequence's new tokens in place, from slot `kv_lengths[b]` on. The lengths are left unchanged.
+
+    A token that has no slot is an error on the CPU and under TILEWISE_CHECK=1. Otherwise a GPU leaves it out.
+
+    Args:
+        k_cache: [B, capacity, Hkv, D] or, with a page table, [pages, page_size, Hkv, D].
+        v_cache: likewise, with Dv. It may be a view of k_cache if v is the same view of k.
+        k: [B, n, Hkv, D] or, with `cu_seqlens`, [total, Hkv, D].
+        v: likewise, with Dv.
+        kv_lengths: integers [B], the tokens that each sequence had before these.
+        page_table: integers [B, max_pages].
+        cu_seqlens: integers [B + 1], where each sequence's new tokens start and the last one's end.
+    """
+    for name, tensor in (("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
+        _require_constant(name, require_tensor(name, tensor))
+    require_tensor("kv_lengths", kv_lengths)
+    if page_table is not None:
+        require_page_table(page_table)
+    if cu_seqlens is not None:
+        require_tensor("cu_seqlens", cu_seqlens)
+        k, v = _as_one_entry("k", k), _as_one_entry("v", v)
+    if is_tracing():
+        _append_op(k_cache, v_cache, k, v, kv_lengths, page_table, cu_seqlens)
+    else:
+        _append(k_cache, v_cache, k, v, kv_lengths, page_table, cu_seqlens)
+        # Autograd then objects if it has saved either for a backward pass.
+        torch.autograd.graph.increment_version((k_cache, v_cache))
+
+
+def _require_constant(name: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires a gradient, and append_kv has no backward pass; expected torch.no_grad(), or it detached"
+        )
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError("tilewise.append_kv has no forward-mode derivative")
+
+
+def _as_one_entry(name: str, tokens: Tensor) -> Tensor:
+    if tokens.dim() != 3:
+        raise ValueError(f"{name} has shape {list(tokens.shape)}; expected [total tokens, Hkv, D] with cu_seqlens")
+    return tokens.unsqueeze(0)
+
+
+def _append(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv_lengths: Tensor,
+    page_table: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> None:
+    layout = Layout(() if cu_seqlens is None else (cu_seqlens,), (), kv_lengths, page_table)
+    _append_by_indexing(k_cache, v_cache, k, v, layout.on_cpu())
+
+
+def _append_by_indexing(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, layout: Layout) -> None:
+    """The layout is on the CPU, and has been checked."""
+    assert layout.kv_lengths is not None
+    page_size, table = k_cache.shape[1], layout.page_table
+    ends = layout.cu_seqlens[0].tolist() if layout.cu_seqlens else None
+    for sequence, length in enumerate(layout.kv_lengths.tolist()):
+        tokens = (sequence, slice(None)) if ends is None else (0, slice(ends[sequence], ends[sequence + 1]))
+        positions = torch.arange(len(k[tokens])) + length
+        rows = (
+            (sequence, positions)
+            if table is None
+            else (table[sequence, positions // page_size].long(), positions % page_size)
+        )
+        k_cache[rows], v_cache[rows] = k[tokens], v[tokens]
+
+
+_append_op = torch.library.custom_op("tilewise::append_kv", _append, mutates_args=("k_cache", "v_cache"))
