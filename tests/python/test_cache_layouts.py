@@ -61,6 +61,7 @@ def test_many_packed_requests(target):
     cache.check(target, cache.causal())
 
 
+@on(*NATIVE)
 @few_or_many
 @pytest.mark.parametrize("page_size", [1, 3, 8, 16, 24, 64, 256])
 def test_any_page_size(target, page_size, queries):
@@ -88,6 +89,7 @@ def test_sequences_share_their_first_pages(target, queries):
     cache.assert_accurate(call.run(target), inputs, known)
 
 
+@on(*NATIVE)
 @paged_or_not
 @few_or_many
 @pytest.mark.parametrize("strides", [name for name in STRIDES if name != "plain"])
@@ -107,6 +109,7 @@ def test_any_strides_of_the_queries_and_the_tables(target, queries):
     cache.assert_accurate(call.run(target), inputs, known)
 
 
+@on(*NATIVE)
 @pytest.mark.parametrize("queries", [1, 3])
 @pytest.mark.parametrize("group", [1, 3, 4, 8, 17, 48, 71, 128])
 def test_any_group(target, group, queries):
@@ -114,6 +117,7 @@ def test_any_group(target, group, queries):
     cache.check(target, cache.causal())
 
 
+@on(*NATIVE)
 @few_or_many
 @pytest.mark.parametrize(("dim", "value_dim"), [(20, 20), (64, 64), (96, 96), (192, 128), (256, 256)])
 def test_any_head_dim(target, dim, value_dim, queries):

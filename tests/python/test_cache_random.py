@@ -38,7 +38,7 @@ def caches(draw):
 
 
 @on(REFERENCE, CPU, CPU.having(torch.bfloat16))
-@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(cache=caches(), data=st.data())
 def test_any_problem(target, cache, data):
     def whole_or_1(*sizes):

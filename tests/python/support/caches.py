@@ -105,6 +105,11 @@ class Cache(Masks):
         x = super().bounds(causal, n, batch, heads)
         return x.minimum(along(0, self.query_counts) if len(x) > 1 else self.query_counts.min()).int()
 
+    def function(self):
+        """It may be asked about any position that the cache has room for."""
+        table = self.bools(self.size.batch, self.size.heads, self.size.queries, max(self.size.keys, self.capacity))
+        return lambda b, h, i, j: table.to(j.device)[b, h, i, j]
+
     def inputs(self, target, dim=None, value_dim=None, seed=0) -> Inputs:
         inputs = CPU.having(target.dtype).inputs(self.size, dim or usual_dim(target), value_dim, seed)
         return inputs._replace(v=inputs.k[..., : inputs.v.shape[3]]) if self.strides == "v_in_k" else inputs
@@ -161,7 +166,7 @@ class Cache(Masks):
 
     def assert_sees(self, target, known):
         """As `support.visibility` does, for the forward pass."""
-        dims = (128, 128) if target.device == "cuda" else (4, 256)
+        dims = {"cuda": (128, 128), "cpu": (4, 256), "reference": (1, self.size.keys)}[target.backend]
         q, k, v, *_ = self.inputs(target, *dims)
         caller = SimpleNamespace(
             attend=lambda q, k, v, _: self.attend(target, Inputs(q, k, v, None, None), known),

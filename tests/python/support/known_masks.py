@@ -209,7 +209,7 @@ class Masks:
         """It reads a table that has no entry to spare, so it fails if it is asked about a position that is not one."""
         sequences = self.per_sequence
         table = self.bools(sequences.batch, self.size.heads, sequences.queries, sequences.keys)
-        return lambda b, h, i, j: table.to(j.device)[b, h, i, j]
+        return lambda b, h, i, j: table[b, h, i, j]
 
     def any_leaf(self, kind):
         choose = self.random.choice

@@ -131,10 +131,12 @@ def assert_outputs_accurate(results: TermResults, inputs: Inputs, terms: Terms, 
     outputs = {x: formulas[x].outputs(inputs, terms) for x in formulas}
     exact, plain = outputs[torch.float64], (outputs[dtype][0], outputs[torch.float32][1])
     slack = float(formulas[torch.float64].largest_capped) * _TANH_ERROR if dtype.itemsize == 2 else 0
+    # A long sum cancels, and in float32 it shows the roundings of its terms.
+    magnitudes = {"out": inputs.v.abs().mean().item()} if dtype == torch.float32 else None
     for entry in range(len(inputs.q)):
         entries = (TermResults(out[[entry]], lse[[entry]]) for out, lse in (results[:2], exact, plain))
         try:
-            hold_to_the_rule(*entries, dtype, ["out", "lse"], lse_slack=slack)
+            hold_to_the_rule(*entries, dtype, ["out", "lse"], magnitudes=magnitudes, lse_slack=slack)
         except AssertionError as error:
             raise AssertionError(f"in batch entry {entry}, {error}") from None
 
