@@ -24,11 +24,15 @@ endif()
 
 add_library(tilewise STATIC
   src/attention.cpp
+  src/cache/append.cpp
+  src/cache/spare_keys.cpp
+  src/cache/transfer.cpp
   src/core/checks.cpp
   src/core/parallel.cpp
   src/core/tensor.cpp
   src/core/text.cpp
   src/mask/check.cpp
+  src/mask/check_keys.cpp
   src/mask/check_values.cpp
   src/mask/lower.cpp
   src/mask/mask.cpp

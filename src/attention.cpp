@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backend.h"
+#include "cache/spare_keys.h"
 #include "core/checks.h"
 #include "core/text.h"
 #include "mask/check.h"
@@ -11,10 +12,6 @@
 
 namespace tilewise {
 namespace {
-
-const Backend& backend_of(Device device) {
-  return device.kind == Device::Kind::cuda ? cuda::backend() : cpu::backend();
-}
 
 const Backend& serving_backend(const Problem& problem) {
   if (const auto reason = refusal(problem)) throw UnsupportedError(*reason);
@@ -54,6 +51,8 @@ FoundPlan find_plan(const Backend& backend, const Call& call, Arena& workspace) 
   return {std::move(plan), needs_building};
 }
 
+bool has_spare_keys(const Call& call) { return call.pass() == Pass::backward && call.problem.layout().cache; }
+
 std::size_t workspace_bytes(const Call& call, int threads) {
   if (call.pass() == Pass::forward) {
     check_outputs(call.problem, call.outputs);
@@ -65,8 +64,26 @@ std::size_t workspace_bytes(const Call& call, int threads) {
   check_resources({.threads = threads}, 0);
   const Backend& backend = serving_backend(call.problem);
   Arena counter;
-  backend.reserve(call, find_plan(backend, call, counter).plan, threads, counter);
+  const auto reserve = [&](const Call& of) {
+    backend.reserve(of, find_plan(backend, of, counter).plan, threads, counter);
+  };
+  if (has_spare_keys(call)) {
+    reserve(cache::SpareKeys(call, counter).cut());
+  } else {
+    reserve(call);
+  }
   return counter.used();
+}
+
+void plan_and_run(const Call& call, Arena& workspace, const Resources& resources) {
+  const Backend& backend = backend_of(call.problem.device());
+  auto [plan, needs_building] = find_plan(backend, call, workspace);
+  if (const auto& counts = call.outputs.tile_counts; counts && call.pass() == Pass::forward) {
+    backend.clear(*counts, resources);
+    if (plan.gate) plan.gate->counts = counts->data;
+  }
+  if (needs_building) backend.build({&plan, 1}, call.problem.device(), resources);
+  backend.run(call, plan, workspace, resources);
 }
 
 void run(const Call& call, const Resources& resources) {
@@ -77,15 +94,11 @@ void run(const Call& call, const Resources& resources) {
 }  // namespace
 
 void run_sized(const Call& call, const Resources& resources) {
-  const Backend& backend = backend_of(call.problem.device());
   Arena workspace(resources.workspace);
-  auto [plan, needs_building] = find_plan(backend, call, workspace);
-  if (const auto& counts = call.outputs.tile_counts; counts && call.pass() == Pass::forward) {
-    backend.clear(*counts, resources);
-    if (plan.gate) plan.gate->counts = counts->data;
-  }
-  if (needs_building) backend.build({&plan, 1}, call.problem.device(), resources);
-  backend.run(call, plan, workspace, resources);
+  if (!has_spare_keys(call)) return plan_and_run(call, workspace, resources);
+  const cache::SpareKeys spare_keys(call, workspace);
+  plan_and_run(spare_keys.cut(), workspace, resources);
+  spare_keys.complete(resources);
 }
 
 Problem::Problem(const Tensor& q, const Tensor& k, const Tensor& v, Options options)
@@ -100,6 +113,15 @@ Problem::Problem(const Tensor& q, const Tensor& k, const Tensor& v, Options opti
       scale_(check_scale(options.scale, shape_)) {
   check_mask(mask_, shape_, device(), layout_);
   scores::check_terms(*this);
+}
+
+Problem Problem::without_spare_keys() const {
+  Problem cut = *this;
+  if (auto& bias = cut.terms_.bias; bias && bias->shape[3] != 1) bias->shape[3] = shape_.keys;
+  if (layout_.is_paged()) return cut;
+  cut.k_.shape[1] = cut.v_.shape[1] = shape_.keys;
+  if (auto& gate = cut.terms_.gate) gate->delta.shape[1] = shape_.keys;
+  return cut;
 }
 
 std::optional<std::string> refusal(Device device) {

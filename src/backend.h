@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "cache/writes.h"
 #include "core/arena.h"
 #include "mask/chunks.h"
 #include "mask/evictions.h"
@@ -35,6 +36,7 @@ class Backend {
   virtual void evict(const mask::Evictions& job, Device device, const Resources& resources) const = 0;
   virtual void chunk(const mask::Chunks& job, mask::Chunks::Step step, Device device,
                      const Resources& resources) const = 0;
+  virtual void write(const cache::Writes& writes, Device device, const Resources& resources) const = 0;
 
   // One stored plan, or the two of an analysis.
   virtual void build(std::span<const mask::Plan> plans, Device device, const Resources& resources) const = 0;
@@ -57,6 +59,10 @@ const Backend& backend();
 
 namespace cuda {
 const Backend& backend();
+}
+
+inline const Backend& backend_of(Device device) {
+  return device.kind == Device::Kind::cuda ? cuda::backend() : cpu::backend();
 }
 
 }  // namespace tilewise

@@ -44,6 +44,9 @@ class Problem {
   DType dtype() const { return q_.dtype; }
   Device device() const { return q_.device; }
 
+  // The same problem, with the key axes of the bias and of an unpaged cache's k, v and delta cut to Shape::keys.
+  Problem without_spare_keys() const;
+
  private:
   Tensor q_, k_, v_;
   Mask mask_;
@@ -96,7 +99,8 @@ std::optional<std::string> backward_refusal(const Problem& problem);
 std::size_t forward_workspace_bytes(const Problem& problem, const Outputs& outputs, int threads = 1);
 void forward(const Problem& problem, const Outputs& outputs, const Resources& resources);
 
-// `outputs` are those that `forward` wrote, with normalizers.
+// `outputs` are those that `forward` wrote, with normalizers. Over a cache, each gradient has the whole shape of its
+// tensor, however long the key axis, and is zero past each length.
 std::size_t backward_workspace_bytes(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
                                      int threads = 1);
 void backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients, const Resources& resources);

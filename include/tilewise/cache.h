@@ -8,7 +8,14 @@ namespace tilewise {
 // Writes k [B, n, Hkv, D] and v [B, n, Hkv, Dv] into each sequence's slots from its length on, and leaves the lengths
 // unchanged. With cache.cu_seqlens_q, k and v are one batch entry of packed tokens. It needs no workspace. A token
 // that has no slot is an error on the CPU; a GPU, which cannot report one, leaves that token out.
+//
+// v_cache may be a view of k_cache, and v must then agree with k where they overlap. k and v have their caches' dtypes,
+// which may be any of floats.
 void append_kv(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v, const Cache& cache,
                const Resources& resources);
+
+// The part of append_kv's checks that reads values, for a cache whose tensors are on the CPU; copy a GPU's there first.
+// Of `shape` it reads batch and queries, the first two axes of k, and pages and page_size, those of k_cache.
+void check_append(const Cache& cache, const Shape& shape);
 
 }  // namespace tilewise

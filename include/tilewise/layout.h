@@ -56,6 +56,9 @@ struct Cache {
   // Integers [B + 1], if the queries are packed. A tensor with an entry per query is then one batch entry of all of
   // them, while one with only an entry per key has a batch entry per sequence.
   std::optional<Tensor> cu_seqlens_q;
+
+  // How many keys one sequence has room for.
+  int capacity(const Shape& shape) const;
 };
 
 // With none of the first three, each batch entry is one whole sequence. Those do not combine.
@@ -81,9 +84,7 @@ struct Layout {
 
   bool is_paged() const { return cache && cache->page_table; }
   bool has_lengths() const { return cache && cache->lengths; }
-
-  // How many keys one sequence has room for.
-  int capacity(const Shape& shape) const;
+  int capacity(const Shape& shape) const { return cache ? cache->capacity(shape) : shape.keys; }
 };
 
 // What two calls must have in common to share a plan, beside the values of cu_seqlens and of a cache's lengths. They

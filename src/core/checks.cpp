@@ -82,10 +82,17 @@ void check_contiguous(std::string_view name, const Tensor& tensor) {
   if (!tensor.is_contiguous()) throw ValueError(concat(name, " has gaps or is transposed; expected it contiguous"));
 }
 
-void check_device(std::string_view name, const Tensor& tensor, Device device) {
+void check_device(std::string_view name, const Tensor& tensor, Device device, std::string_view owner) {
   if (tensor.device != device) {
-    throw ValueError(concat(name, " is on ", tensor.device, "; expected it on q's device, ", device));
+    throw ValueError(concat(name, " is on ", tensor.device, "; expected it on ", owner, "'s device, ", device));
   }
+}
+
+void check_integers(std::string_view name, const Tensor& tensor, std::initializer_list<Axis> axes, Device device,
+                    std::string_view owner) {
+  if (tensor.dtype <= DType::boolean) throw TypeError(concat(name, " has dtype ", tensor.dtype, "; expected integers"));
+  check_shape(name, tensor, axes);
+  check_device(name, tensor, device, owner);
 }
 
 Axis batch_axis(const Shape& shape, const Layout& layout, bool has_queries) {
@@ -155,7 +162,7 @@ void check_gradients(const Problem& problem, const Outputs& outputs, const Gradi
   if (gradients.d_lse) check_like_lse("d_lse", *gradients.d_lse, problem);
 
   const Shape& shape = problem.shape();
-  const Axis keys{"Sk", {shape.keys}};
+  const Axis keys{"Sk", {problem.k().shape[1]}};
   const Axis kv_heads{"Hkv", {shape.kv_heads}};
   const Axis head_dim{"D", {shape.head_dim}};
   check_tokens("dq", gradients.dq, problem, {"Sq", {shape.queries}}, {"H", {shape.heads}}, head_dim);

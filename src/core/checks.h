@@ -41,7 +41,9 @@ struct Axis {
 void check_shape(std::string_view name, const Tensor& tensor, std::initializer_list<Axis> axes);
 void check_dtype(std::string_view name, const Tensor& tensor, DType dtype);
 void check_contiguous(std::string_view name, const Tensor& tensor);
-void check_device(std::string_view name, const Tensor& tensor, Device device);
+void check_device(std::string_view name, const Tensor& tensor, Device device, std::string_view owner = "q");
+void check_integers(std::string_view name, const Tensor& tensor, std::initializer_list<Axis> axes, Device device,
+                    std::string_view owner = "q");
 
 // The first axis of a mask's or a term's tensor that has an entry per token. Tokens that are packed are one batch
 // entry, and over a cache only the queries are.

@@ -48,6 +48,13 @@ class CpuBackend final : public Backend {
     });
   }
 
+  void write(const cache::Writes& writes, Device /*device*/, const Resources& resources) const override {
+    constexpr i64 kAtOnce = 256;  // a step of decoding is not worth waking threads for
+    parallel_for(ceil_div(writes.tasks(), kAtOnce), resources.threads, [&](i64 part, int /*thread*/) {
+      for (i64 task = part * kAtOnce; task < min((part + 1) * kAtOnce, writes.tasks()); ++task) writes.run(task);
+    });
+  }
+
   void build(std::span<const mask::Plan> plans, Device /*device*/, const Resources& resources) const override {
     for (const mask::Plan& plan : plans) mask::build_on_host(plan, resources.threads);
   }

@@ -15,6 +15,7 @@ set(TILEWISE_NVRTC_PREFIX ${nvrtc_include}/.. PARENT_SCOPE)
 set(root ${PROJECT_SOURCE_DIR}/src)
 file(GLOB_RECURSE device_files RELATIVE ${root} CONFIGURE_DEPENDS device/*.cuh device/*.h ${root}/mask/leaves/*.h)
 set(shared_files
+  cache/writes.h
   core/portable.h mask/chunks.h mask/evictions.h mask/gate.h mask/geometry.h mask/integers.h mask/pages.h
   mask/program.h mask/sequences.h mask/tile_map.h scores/floats.h scores/inputs.h scores/terms.h)
 set(EMBEDDED_FILES "")
@@ -39,5 +40,6 @@ target_sources(tilewise PRIVATE
   staging.cpp
   term_sums.cpp
   variant.cpp
+  writing.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
 target_link_libraries(tilewise PRIVATE ${CMAKE_DL_LIBS})

@@ -5,6 +5,7 @@
 #include "cuda/compiler.h"
 #include "cuda/passes.h"
 #include "cuda/planning.h"
+#include "cuda/writing.h"
 
 namespace tilewise::cuda {
 namespace {
@@ -58,6 +59,10 @@ class CudaBackend final : public Backend {
   void chunk(const mask::Chunks& job, mask::Chunks::Step step, Device device,
              const Resources& resources) const override {
     launch_chunk_step(job, step, Stream(device.index, resources.stream));
+  }
+
+  void write(const cache::Writes& writes, Device device, const Resources& resources) const override {
+    launch_writes(writes, Stream(device.index, resources.stream));
   }
 
   void build(std::span<const mask::Plan> plans, Device device, const Resources& resources) const override {

@@ -80,6 +80,8 @@ std::string choosing_source() { return source_of("choosing.cuh", ""); }
 
 std::string term_gradients_source() { return source_of("term_gradients.cuh", ""); }
 
+std::string writing_source() { return source_of("writing.cuh", ""); }
+
 std::string copy_source() { return source_of("copy.cuh", ""); }
 
 }  // namespace tilewise::cuda

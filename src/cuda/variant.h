@@ -18,5 +18,6 @@ std::string planning_source(const mask::Program& program);
 std::string choosing_source();
 std::string term_gradients_source();
 std::string copy_source();
+std::string writing_source();
 
 }  // namespace tilewise::cuda

@@ -9,14 +9,10 @@
 namespace tilewise {
 namespace {
 
-enum class Elements : u8 { integers, bools, either };
-
-void check_tensor(std::string_view name, const Tensor& tensor, Elements elements, std::initializer_list<Axis> axes,
-                  Device device) {
-  const bool is_bool = tensor.dtype == DType::boolean;
-  if (tensor.dtype < DType::boolean || (elements != Elements::either && is_bool != (elements == Elements::bools))) {
-    constexpr const char* kExpected[] = {"integers", "bool", "bool or integers"};
-    throw TypeError(concat(name, " has dtype ", tensor.dtype, "; expected ", kExpected[static_cast<int>(elements)]));
+void check_flags(std::string_view name, const Tensor& tensor, bool takes_integers, std::initializer_list<Axis> axes,
+                 Device device) {
+  if (takes_integers ? tensor.dtype < DType::boolean : tensor.dtype != DType::boolean) {
+    throw TypeError(concat(name, " has dtype ", tensor.dtype, "; expected bool", takes_integers ? " or integers" : ""));
   }
   check_shape(name, tensor, axes);
   check_device(name, tensor, device);
@@ -50,18 +46,17 @@ void check_layout(const Layout& layout, const Shape& shape, Device device) {
   }
   if (const Tensor* origins = layout.cu_seqlens_q()) {
     if (shape.batch != 1) throw ValueError(concat("q has batch ", shape.batch, "; expected 1 for packed sequences"));
-    check_tensor("cu_seqlens_q", *origins, Elements::integers, {{"B+1", {}, 1}}, device);
+    check_integers("cu_seqlens_q", *origins, {{"B+1", {}, 1}}, device);
   }
   if (const auto& packing = layout.packing) {
-    check_tensor("cu_seqlens_k", packing->cu_seqlens_k, Elements::integers, {{"B+1", {packing->sequences() + 1}}},
-                 device);
+    check_integers("cu_seqlens_k", packing->cu_seqlens_k, {{"B+1", {packing->sequences() + 1}}}, device);
   }
-  if (layout.cache) mask::check_cache(*layout.cache, layout.sequences(shape), shape, device);
+  if (layout.cache) mask::check_cache(*layout.cache, layout.sequences(shape), shape, device, "k");
   if (const auto& indices = layout.indices) {
     const bool are_packed = layout.cu_seqlens_q() != nullptr && has_queries(*indices);
     const Axis batch = are_packed ? Axis{"1", {1}} : Axis{"B|1", {layout.sequences(shape), 1}};
-    check_tensor("kv_indices", *indices, Elements::integers,
-                 {batch, {"Hkv|1", {shape.kv_heads, 1}}, {"Sq|1", {shape.queries, 1}}, {"n", {}, 0}}, device);
+    check_integers("kv_indices", *indices,
+                   {batch, {"Hkv|1", {shape.kv_heads, 1}}, {"Sq|1", {shape.queries, 1}}, {"n", {}, 0}}, device);
   }
 }
 
@@ -99,18 +94,17 @@ class TermCheck {
 
   void operator()(const Mask::Prefix& prefix) const {
     if (const auto* lengths = std::get_if<Tensor>(&prefix.length)) {
-      check_tensor("prefix: n", *lengths, Elements::integers, {per_sequence()}, device_);
+      check_integers("prefix: n", *lengths, {per_sequence()}, device_);
     }
   }
 
   void operator()(const Mask::HeadWindows& windows) const {
-    check_tensor("head_windows: sizes", windows.sizes, Elements::integers, {{"Hkv", {shape_.kv_heads}}, {"4", {4}}},
-                 device_);
+    check_integers("head_windows: sizes", windows.sizes, {{"Hkv", {shape_.kv_heads}}, {"4", {4}}}, device_);
   }
 
   void operator()(const Mask::Documents& documents) const {
     const auto check_ids = [&](std::string_view name, const Tensor& ids, const Axis& tokens, bool of_queries = false) {
-      check_tensor(name, ids, Elements::integers, {batch_axis(shape_, layout_, of_queries), tokens}, device_);
+      check_integers(name, ids, {batch_axis(shape_, layout_, of_queries), tokens}, device_);
     };
     if (documents.key_ids) {
       check_ids("documents: ids", documents.ids, global("Sq", queries_), true);
@@ -127,8 +121,8 @@ class TermCheck {
 
   void operator()(const Mask::ColumnRanges& ranges) const {
     const Axis bounds = ranges.causal ? Axis{"n (causal)", {1, 2}} : Axis{"n (not causal)", {2, 4}};
-    check_tensor("column_ranges: x", ranges.bounds, Elements::integers,
-                 {batch_axis(shape_, layout_, false), per_head(), of_keys(global("Sk", keys_)), bounds}, device_);
+    check_integers("column_ranges: x", ranges.bounds,
+                   {batch_axis(shape_, layout_, false), per_head(), of_keys(global("Sk", keys_)), bounds}, device_);
   }
 
   void operator()(const Mask::Blocks& blocks) const {
@@ -136,30 +130,30 @@ class TermCheck {
       throw ValueError(concat("blocks: size is (", blocks.queries, ", ", blocks.keys, "); expected positive sizes"));
     }
     const auto count = [](i64 length, i64 size) { return ceil_div(length, min<i64>(size, kMaxLength)); };
-    check_tensor("blocks: keep", blocks.keep, Elements::either,
-                 {per_sequence(), per_head(), longest(global("ceil(Sq/size)", count(queries_, blocks.queries))),
-                  longest_keys(global("ceil(Sk/size)", count(keys_, blocks.keys)))},
-                 device_);
+    check_flags("blocks: keep", blocks.keep, /*takes_integers=*/true,
+                {per_sequence(), per_head(), longest(global("ceil(Sq/size)", count(queries_, blocks.queries))),
+                 longest_keys(global("ceil(Sk/size)", count(keys_, blocks.keys)))},
+                device_);
   }
 
   void operator()(const Mask::BitTiles& tiles) const {
     constexpr int kSize = mask::BitTiles::kSize;
-    check_tensor("bit_tiles: codes", tiles.codes, Elements::integers,
-                 {per_sequence(), per_head(), longest({"ceil(Sq/128)", {ceil_div(shape_.queries, kSize)}}),
-                  longest_keys({"ceil(Sk/128)", {ceil_div(shape_.keys, kSize)}})},
-                 device_);
-    check_tensor("bit_tiles: bitmaps", tiles.bitmaps, Elements::integers,
-                 {{"n", {}, 0}, {"128", {kSize}}, {"4", {kSize / mask::kWordBits}}}, device_);
+    check_integers("bit_tiles: codes", tiles.codes,
+                   {per_sequence(), per_head(), longest({"ceil(Sq/128)", {ceil_div(shape_.queries, kSize)}}),
+                    longest_keys({"ceil(Sk/128)", {ceil_div(shape_.keys, kSize)}})},
+                   device_);
+    check_integers("bit_tiles: bitmaps", tiles.bitmaps,
+                   {{"n", {}, 0}, {"128", {kSize}}, {"4", {kSize / mask::kWordBits}}}, device_);
     if (tiles.bitmaps.dtype != DType::int32 || !tiles.bitmaps.is_contiguous()) {
       throw TypeError(concat("bit_tiles: bitmaps has dtype ", tiles.bitmaps.dtype, "; expected int32, contiguous"));
     }
   }
 
   void operator()(const Mask::Dense& dense) const {
-    check_tensor("dense: keep", dense.keep, Elements::bools,
-                 {batch_axis(shape_, layout_, has_queries(dense.keep)), per_head(), global("Sq|1", queries_).or_one(),
-                  of_keys(global("Sk|1", keys_)).or_one()},
-                 device_);
+    check_flags("dense: keep", dense.keep, /*takes_integers=*/false,
+                {batch_axis(shape_, layout_, has_queries(dense.keep)), per_head(), global("Sq|1", queries_).or_one(),
+                 of_keys(global("Sk|1", keys_)).or_one()},
+                device_);
   }
 
   void operator()(const Mask::Tree& tree) const {
@@ -167,7 +161,7 @@ class TermCheck {
       throw ValueError("tree: it counts from the end of the keys, which a slice does not know; expected no q_offset");
     }
     const Axis side = longest({"Sq", {queries_}});
-    check_tensor("tree: keep", tree.keep, Elements::bools, {per_sequence(), side, side}, device_);
+    check_flags("tree: keep", tree.keep, /*takes_integers=*/false, {per_sequence(), side, side}, device_);
   }
 
  private:
@@ -216,14 +210,16 @@ void check_leaf_count(const Mask& mask) {
 
 }  // namespace
 
-void mask::check_cache(const Cache& cache, int sequences, const Shape& shape, Device device) {
+void mask::check_cache(const Cache& cache, int sequences, const Shape& shape, Device device, std::string_view k_name) {
   const Axis batch{"B", {sequences}};
-  if (cache.lengths) check_tensor("kv_lengths", *cache.lengths, Elements::integers, {batch}, device);
+  if (cache.lengths) check_integers("kv_lengths", *cache.lengths, {batch}, device, k_name);
   if (cache.page_table) {
-    check_tensor("page_table", *cache.page_table, Elements::integers, {batch, {"max_pages", {}, 0}}, device);
-    if (shape.page_size < 1) throw ValueError(concat("k has pages of ", shape.page_size, " keys; expected 1 or more"));
+    check_integers("page_table", *cache.page_table, {batch, {"max_pages", {}, 0}}, device, k_name);
+    if (shape.page_size < 1) {
+      throw ValueError(concat(k_name, " has pages of ", shape.page_size, " keys; expected 1 or more"));
+    }
   } else if (shape.pages != sequences) {
-    throw ValueError(concat("k has batch ", shape.pages, "; expected an entry for each of the ", sequences,
+    throw ValueError(concat(k_name, " has batch ", shape.pages, "; expected an entry for each of the ", sequences,
                             " sequences, or a page_table"));
   }
 }
@@ -240,9 +236,8 @@ Shape mask::with_most_keys(Shape shape, const Mask& mask, const Layout& layout, 
   return shape;
 }
 
-int Layout::capacity(const Shape& shape) const {
-  if (!cache) return shape.keys;
-  const i64 pages = cache->page_table ? clamp<i64>(cache->page_table->shape[1], 0, kMaxLength) : 1;
+int Cache::capacity(const Shape& shape) const {
+  const i64 pages = page_table ? clamp<i64>(page_table->shape[1], 0, kMaxLength) : 1;
   return static_cast<int>(min<i64>(pages * shape.page_size, kMaxLength));
 }
 

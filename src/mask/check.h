@@ -5,8 +5,8 @@
 
 namespace tilewise::mask {
 
-// For a cache of `sequences`, whose tensor has the pages of `shape`.
-void check_cache(const Cache& cache, int sequences, const Shape& shape, Device device);
+// For a cache of `sequences`, whose keys have the pages of `shape`.
+void check_cache(const Cache& cache, int sequences, const Shape& shape, Device device, std::string_view k_name);
 
 // `shape` with a cache's `keys`: at most `limit`, as far as its capacity and the mask's key axes allow. The tensors
 // need not have been checked.

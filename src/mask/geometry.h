@@ -53,6 +53,12 @@ struct Alone {
   // A bit for each rank.
   TILEWISE_INLINE static u32 ballot(bool condition) { return condition ? 1 : 0; }
 
+  // Afterwards, each rank sees what the others have written.
+  TILEWISE_INLINE static void sync() {}
+
+  // Other ranks may do so to the same word at once.
+  TILEWISE_INLINE static void set_bits(u32& word, u32 bits) { word |= bits; }
+
   template <class T, class Combine>
   TILEWISE_INLINE static T reduce(T value, Combine /*combine*/) {
     return value;

@@ -106,7 +106,8 @@ class Lowering {
 
   void operator()(const Mask::Dense& dense) {
     const Tensor keep = collapse(dense.keep, {0, 1, 2, 3});
-    push_dense(narrow(narrow(keep, 2, query_offset_, shape_.queries), 3, key_offset_, shape_.keys), false);
+    push_dense(narrow(narrow(keep, 2, query_offset_, shape_.queries), 3, key_offset_, shape_.keys),
+               Dense::Columns::tokens);
   }
 
   void operator()(const Mask::Tree& tree) {
@@ -114,7 +115,7 @@ class Lowering {
     keep.rank = 4;
     keep.shape = {keep.shape[0], 1, keep.shape[1], keep.shape[2]};
     keep.strides = {keep.strides[0], 0, keep.strides[1], keep.strides[2]};
-    push_dense(collapse(keep, {0}), true);
+    push_dense(collapse(keep, {0}), Dense::Columns::last_keys);
   }
 
   void operator()(Mask::Operator op) {
@@ -123,6 +124,14 @@ class Lowering {
       case Mask::Operator::either: return plan_.program.ops.push_back(Op::either);
       case Mask::Operator::invert: return plan_.program.ops.push_back(Op::invert);
     }
+  }
+
+  void push_indices(const Tensor& indices) {
+    if (indices.elements() == 0 || shape_.keys == 0) return push_nothing_visible();
+    const Tensor lists = collapse(indices, {0, 1, 2});
+    BitTable table = table_of(lists, shape_.keys);
+    table.list_length = static_cast<int>(lists.shape[3]);
+    push(Op::dense, {.dense = {table, Dense::Columns::positions}});
   }
 
  private:
@@ -136,9 +145,9 @@ class Lowering {
   // For a table without elements, so that no kernel has to ask whether it may read one.
   void push_nothing_visible() { push(Op::band, {.band = {.nearest = 1, .farthest = 0, .top_left = true}}); }
 
-  void push_dense(const Tensor& keep, bool is_tree) {
+  void push_dense(const Tensor& keep, Dense::Columns columns) {
     if (keep.elements() == 0) return push_nothing_visible();
-    push(Op::dense, {.dense = {table_of(keep), is_tree}});
+    push(Op::dense, {.dense = {table_of(keep), columns}});
   }
 
   Band band_of(const Mask::Window& window) const {
@@ -152,11 +161,13 @@ class Lowering {
             .top_left = is_slice_ || window.align == Align::top_left};
   }
 
-  BitTable table_of(const Tensor& values) {
-    const i64 words = ceil_div<i64>(values.shape[2], kWordBits) * values.shape[3];
+  BitTable table_of(const Tensor& values) { return table_of(values, static_cast<int>(values.shape[3])); }
+
+  BitTable table_of(const Tensor& values, int columns) {
+    const i64 words = ceil_div<i64>(values.shape[2], kWordBits) * columns;
     return {.values = read(values, {kSequence, kHead, kRow, kColumn}),
             .rows = static_cast<int>(values.shape[2]),
-            .columns = static_cast<int>(values.shape[3]),
+            .columns = columns,
             .words = take<u32>(values.shape[0], values.shape[1], words, kWordBits)};
   }
 
@@ -269,6 +280,19 @@ void add_gate_test(const Problem& problem, Plan& plan, Arena& storage) {
   tiles.heads_per_entry = Divisor::of(1);
 }
 
+void add_indices(const Problem& problem, const Tensor& indices, Pass pass, Plan& plan, Arena& storage) {
+  const Shape& shape = problem.shape();
+  if (pass == Pass::forward) {
+    plan.indices = indices_of(indices, shape);
+    plan.tiles.stored = false;
+  } else if (shape.batch > 0 && shape.heads > 0) {
+    Lowering lowering(shape, problem.layout(), plan, storage);
+    lowering.push_indices(indices);
+    lowering(Mask::Operator::both);
+    plan.needs_building = plan.tiles.stored;
+  }
+}
+
 Plan cut_into_tiles(Plan plan, Pass pass, TileShape tile, Arena& storage) {
   TileMap& tiles = plan.tiles;
   const Sequences& sequences = tiles.sequences;
@@ -315,11 +339,14 @@ Sequences sequences_of(const Shape& shape, const Layout& layout, Arena& storage)
     sequences.cached = true;
     sequences.paged = cache->page_table.has_value();
     if (cache->lengths) sequences.lengths = integers_of(*cache->lengths);
-    if (cache->page_table) sequences.pages.table = integers_of(*cache->page_table);
-    sequences.pages.size = Divisor::of(max(1, shape.page_size));
-    sequences.pages.count = shape.pages;
+    sequences.pages = pages_of(*cache, shape);
   }
   return sequences;
+}
+
+Pages pages_of(const Cache& cache, const Shape& shape) {
+  return {cache.page_table ? integers_of(*cache.page_table) : Integers{}, Divisor::of(max(1, shape.page_size)),
+          shape.pages};
 }
 
 Indices indices_of(const Tensor& tensor, const Shape& shape) {
@@ -344,10 +371,7 @@ bool has_gate_test(const Problem& problem) {
 Plan lay_out_plan(const Problem& problem, Pass pass, TileShape tile, Arena& storage) {
   Plan plan = lower(problem.mask(), problem.shape(), problem.layout(), storage);
   if (has_gate_test(problem)) add_gate_test(problem, plan, storage);
-  if (const auto& indices = problem.layout().indices; indices && pass == Pass::forward) {
-    plan.indices = indices_of(*indices, problem.shape());
-    plan.tiles.stored = false;
-  }
+  if (const auto& indices = problem.layout().indices) add_indices(problem, *indices, pass, plan, storage);
   return cut_into_tiles(std::move(plan), pass, tile, storage);
 }
 

@@ -67,6 +67,7 @@ Integers integers_of(const Tensor& tensor);
 // Packed ones have yet to find their origins.
 Sequences sequences_of(const Shape& shape, const Layout& layout, Arena& storage);
 
+Pages pages_of(const Cache& cache, const Shape& shape);
 Indices indices_of(const Tensor& tensor, const Shape& shape);
 
 // Builds a plan whose tensors and storage are on the CPU.

@@ -33,7 +33,7 @@ enum class Op : u8 {
   invert
 };
 
-constexpr int kMaxLeaves = 32;  // of a caller's mask; a gate's leaf comes once those are combined
+constexpr int kMaxLeaves = 32;  // of a caller's mask; a leaf for a gate or indices comes once those are combined
 
 TILEWISE_INLINE constexpr bool is_leaf(Op op) { return op < Op::both; }
 

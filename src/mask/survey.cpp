@@ -3,46 +3,20 @@
 
 #include "core/text.h"
 #include "mask/check.h"
-#include "mask/plan.h"
+#include "mask/on_host.h"
 
 namespace tilewise {
 namespace {
 
-// The mask's own forward plan if it has one, else a new one.
-class ForwardPlan {
- public:
-  ForwardPlan(const Mask& mask, Shape shape, const Layout& layout) {
-    check_mask(mask, shape, Device{}, layout);
-    shape = mask::with_most_keys(shape, mask, layout, shape.keys);
-    if (auto stored = mask::stored_plan(mask, shape, layout, Pass::forward)) {
-      plan_ = *std::move(stored);
-      return;
-    }
-    constexpr TileShape kTile{128, 128};
-    Arena counter;
-    mask::lay_out_plan(mask, shape, layout, Pass::forward, kTile, counter);
-    storage_.resize(counter.used() / sizeof(Line));
-    Arena storage(storage_.data());
-    plan_ = mask::lay_out_plan(mask, shape, layout, Pass::forward, kTile, storage);
-    if (plan_.needs_building) mask::build_on_host(plan_, 1);
-  }
-
-  const mask::Plan& operator*() const { return plan_; }
-  const mask::Plan* operator->() const { return &plan_; }
-
- private:
-  struct alignas(Resources::kAlignment) Line {
-    std::byte bytes[Resources::kAlignment];
-  };
-
-  std::vector<Line> storage_;
-  mask::Plan plan_{};
-};
+mask::HostPlan checked_plan(const Mask& mask, const Shape& shape, const Layout& layout) {
+  check_mask(mask, shape, Device{}, layout);
+  return {mask, mask::with_most_keys(shape, mask, layout, shape.keys), layout, mask::HostPlan::Tiles::stored};
+}
 
 }  // namespace
 
 double tile_density(const Mask& mask, const Shape& shape, const Layout& layout) {
-  const ForwardPlan plan(mask, shape, layout);
+  const mask::HostPlan plan = checked_plan(mask, shape, layout);
   if (shape.batch == 0 || shape.heads == 0) return 0;
   i64 all = 0;
   i64 visited = 0;
@@ -61,7 +35,7 @@ std::vector<VisitedTile> visited_tiles(const Mask& mask, const Shape& shape, con
     throw ValueError(concat("batch and head are ", batch, " and ", head, "; expected them from 0 to below ",
                             shape.batch, " and ", shape.heads));
   }
-  const ForwardPlan plan(mask, shape, layout);
+  const mask::HostPlan plan = checked_plan(mask, shape, layout);
   std::vector<VisitedTile> found;
   for (int id = 0; id < plan->tiles.strips; ++id) {
     const mask::PlacedTile strip = plan->tiles.strip_with_id(batch, head, id);

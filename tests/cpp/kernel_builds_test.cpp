@@ -219,7 +219,7 @@ TEST(KernelBuild, PlanningWithAGatesThreshold) {
 }
 
 TEST(KernelBuild, Helpers) {
-  for (const std::string& source : {copy_source(), term_gradients_source(), choosing_source()})
+  for (const std::string& source : {copy_source(), term_gradients_source(), choosing_source(), writing_source()})
     expect_clean(source, 80);
 }
 

@@ -11,6 +11,8 @@ struct WarpTeam {
 
   TILEWISE_INLINE static int rank() { return lane_index(); }
   TILEWISE_INLINE static u32 ballot(bool condition) { return lanes_where(condition); }
+  TILEWISE_INLINE static void sync() { __syncwarp(); }
+  TILEWISE_INLINE static void set_bits(u32& word, u32 bits) { atomicOr(&word, bits); }
 
   template <class T, class Combine>
   TILEWISE_INLINE static T reduce(T value, Combine combine) {

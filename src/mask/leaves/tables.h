@@ -16,21 +16,42 @@ struct BitTable {
   Integers values;
   int rows, columns;
   Digest<u32> words;  // [ceil(rows / 32), columns]
+  int list_length;    // unless 0, a row of `values` instead lists so many columns that are set, or are out of range
 
   template <class Team>
   TILEWISE_INLINE void digest(i64 first, i64 step) const {
+    if (list_length > 0) return digest_lists<Team>(first, step);
     for (i64 begin = first * kWordBits; begin < words.size(); begin += step * kWordBits) {
       for (i64 index = begin + Team::rank(); index < min(begin + kWordBits, words.size()); index += Team::kSize) {
         const auto place = words.place(index);
         const int row = static_cast<int>(place.index / columns) * kWordBits;
         const i64 top = values.offset(place.sequence, place.entry, row, static_cast<int>(place.index % columns));
         words.data[index] = values.with_elements([&](const auto* elements) {
+          if (rows == 1) return elements[top] != 0 ? ~0U : 0U;
           u32 word = 0;
           for (int bit = 0; bit < kWordBits; ++bit) {
             word |= (elements[top + min(bit, rows - 1 - row) * values.stride[2]] != 0 ? 1U : 0U) << bit;
           }
           return word;
         });
+      }
+    }
+  }
+
+  // One team has all the words of 32 rows, so that no other clears what it has set.
+  template <class Team>
+  TILEWISE_INLINE void digest_lists(i64 first, i64 step) const {
+    for (i64 begin = first * columns; begin < words.size(); begin += step * columns) {
+      for (int column = Team::rank(); column < columns; column += Team::kSize) words.data[begin + column] = 0;
+      Team::sync();
+      const auto place = words.place(begin);
+      const int top = static_cast<int>(place.index / columns) * kWordBits;
+      for (int row = top; row < min(top + kWordBits, rows); ++row) {
+        for (int index = Team::rank(); index < list_length; index += Team::kSize) {
+          const i64 column = values.at(place.sequence, place.entry, row, index);
+          if (column >= 0 && column < columns)
+            Team::set_bits(words.data[begin + column], rows == 1 ? ~0U : 1U << (row - top));
+        }
       }
     }
   }
@@ -49,8 +70,14 @@ struct BitTable {
 
 // A bool for each element.
 struct Dense {
+  enum class Columns : u8 {
+    tokens,     // of k
+    positions,  // in each sequence, for indices
+    last_keys   // of each sequence, for a tree. The earlier ones are visible, and the rows too are the sequence's own
+  };
+
   BitTable keep;
-  bool is_tree;  // then it covers the last Sq keys of each sequence, and the earlier ones are visible
+  Columns columns;
 
   template <class Team>
   TILEWISE_INLINE void digest(Team /*team*/, i64 first, i64 step) const {
@@ -58,7 +85,8 @@ struct Dense {
   }
 
   TILEWISE_INLINE int column_of(Slice slice, int key) const {
-    return is_tree ? key - (slice.keys - slice.queries) : slice.first_key + key;
+    if (columns == Columns::last_keys) return key - (slice.keys - slice.queries);
+    return columns == Columns::tokens ? slice.first_key + key : key;
   }
 
   TILEWISE_INLINE Cover cover(Slice slice, Rect rect) const { return {true, column_of(slice, rect.keys.end - 1) >= 0}; }
@@ -67,7 +95,7 @@ struct Dense {
   TILEWISE_INLINE Bits<Words> column(Slice slice, int key, int first_query) const {
     const int column = column_of(slice, key);
     const u32 before_tree = column < 0 ? ~0U : 0U;
-    return Bits<Words>::cut((is_tree ? 0 : slice.first_query) + first_query, [&](int first_word) {
+    return Bits<Words>::cut((columns == Columns::last_keys ? 0 : slice.first_query) + first_query, [&](int first_word) {
       return Bits<Words + 1>::from([&](int i) { return before_tree | keep.word(slice, first_word + i, column); });
     });
   }

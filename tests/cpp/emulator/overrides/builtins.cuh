@@ -125,6 +125,7 @@ inline unsigned atomicAdd(unsigned* word, unsigned term) { return tilewise::emul
 inline unsigned long long atomicAdd(unsigned long long* word, unsigned long long term) {
   return tilewise::emulator::exchange(word, *word + term);
 }
+inline unsigned atomicOr(unsigned* word, unsigned bits) { return tilewise::emulator::exchange(word, *word | bits); }
 inline int atomicMax(int* word, int value) { return tilewise::emulator::exchange(word, tilewise::max(*word, value)); }
 inline unsigned atomicMax(unsigned* word, unsigned value) {
   return tilewise::emulator::exchange(word, tilewise::max(*word, value));

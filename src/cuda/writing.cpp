@@ -1,0 +1,19 @@
+#include "cuda/writing.h"
+
+#include "cuda/device/params.h"
+#include "cuda/module.h"
+#include "cuda/variant.h"
+
+namespace tilewise::cuda {
+
+void launch_writes(const cache::Writes& writes, const Stream& stream) {
+  if (writes.tasks() == 0) return;
+  constexpr i64 kMostBlocks = 1 << 20;  // the rest are looped over
+  i64 units = 1;
+  for (const cache::Transfer& transfer : writes.transfers) units = max(units, i64{transfer.heads} * transfer.units);
+  const int threads = static_cast<int>(min<i64>(round_up<i64>(units, kWarp), kHelperThreads));
+  static const std::string source = writing_source();
+  Module(stream, source).launch("write_tokens", {min(writes.tasks(), kMostBlocks), threads}, &writes);
+}
+
+}  // namespace tilewise::cuda
