@@ -58,7 +58,7 @@ def _sink_gradients(sinks: Tensor, lse: Tensor, row_sums: Tensor) -> Tensor:
 
 
 class ReferenceBackend:
-    """It takes packed and cached sequences one at a time, so that no NaN passes between them. Thresholds drop nothing."""
+    """It takes packed or cached sequences one at a time, so no NaN passes between them. Thresholds drop nothing."""
 
     def is_available(self) -> bool:
         return True
