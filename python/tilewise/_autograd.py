@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tilewise._operators import SINGLE_TENSORS, Inputs, backward, backward_op, forward, forward_op, infer, present
+from tilewise._operators import SINGLE_TENSORS, Inputs, backward, backward_op, forward, forward_op, present
 from tilewise._terms import NO_TERMS
 from tilewise._tracing import is_tracing
 from tilewise.tile_counts import TileCounts
@@ -106,21 +106,19 @@ def _may_need_derivatives(inputs: Inputs) -> bool:
     return inputs.terms is not NO_TERMS and any(term.requires_grad for term in present(inputs.terms.differentiable))
 
 
-def attend(inputs: Inputs, wants_lse: bool, tile_counts: TileCounts | None) -> tuple[Tensor, ...]:
-    """Returns out and, if wanted, lse, through the cheapest route that autograd and the compiler allow."""
+def attend(inputs: Inputs, tile_counts: TileCounts | None = None) -> tuple[Tensor, Tensor]:
+    """Returns out and lse, through the cheapest route that autograd and the compiler allow."""
     counts_tiles = tile_counts is not None
     needs_derivatives = _may_need_derivatives(inputs)
     if is_tracing():
         outputs = forward_op(counts_tiles, needs_derivatives, *inputs.flattened())
     elif needs_derivatives:
         outputs = _Attention.apply(counts_tiles, inputs, *_differentiable(inputs))  # type: ignore[no-untyped-call]
-    elif wants_lse or counts_tiles:
-        outputs = forward(counts_tiles, False, inputs)
     else:
-        return (infer(inputs),)
+        outputs = forward(counts_tiles, False, inputs)
     if tile_counts is not None:
         tile_counts._add(outputs[3])
-    return (outputs[0], outputs[1]) if wants_lse else (outputs[0],)
+    return outputs[0], outputs[1]
 
 
 def differentiate(d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, inputs: Inputs) -> list[Tensor]:

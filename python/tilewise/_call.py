@@ -48,11 +48,6 @@ def dtype_of_sums(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def empty_out(q: Tensor, v: Tensor) -> Tensor:
-    batch, queries, heads, _ = q.shape
-    return q.new_empty(batch, queries, heads, v.shape[3])  # PyTorch takes a microsecond longer over a tuple
-
-
 class Outputs(NamedTuple):
     out: Tensor
     lse: Tensor
@@ -63,8 +58,9 @@ class Outputs(NamedTuple):
     def empty(q: Tensor, v: Tensor, counts_tiles: bool) -> Outputs:
         batch, queries, heads, _ = q.shape
         sums = dtype_of_sums(q.dtype)
+        # PyTorch parses separate sizes a microsecond faster than a tuple.
         return Outputs(
-            empty_out(q, v),
+            q.new_empty(batch, queries, heads, v.shape[3]),
             q.new_empty(batch, heads, queries, dtype=sums),
             q.new_empty(batch, heads, queries, 2, dtype=sums),
             q.new_empty(4, dtype=torch.int64) if counts_tiles else None,

@@ -6,7 +6,7 @@ from tilewise._layout import Layout, Shape
 from tilewise._mask import Mask
 from tilewise._terms import Terms
 
-_Outputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]  # out, lse, normalizers, tile_counts
+_Outputs = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # out, lse, normalizers, tile_counts
 _Gradients = tuple[Tensor | None, ...]  # d_out, d_lse, dq, dk, dv, d_bias, d_sinks, d_alpha, d_delta
 
 class UnsupportedError(NotImplementedError): ...
@@ -45,6 +45,22 @@ class HostMask:
     def density(self) -> float: ...
     def tiles(self, batch: int, head: int, /) -> bytes:
         """Five int32 for each visited tile: first query, queries, first key, keys, and whether it is partial."""
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None,
+    layout: tuple[Tensor | None, ...],
+    scale: float | None,
+    return_lse: bool,
+    deterministic: bool,
+    backend: str,
+    stream: int,
+    threads: int,
+    /,
+) -> Tensor | tuple[Tensor, Tensor] | None:
+    """See _shortcut.py."""
 
 def find_evictions(k: int, arrays: dict[str, Tensor], stream: int, threads: int, /) -> None: ...
 def chunk_steps(

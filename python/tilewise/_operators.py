@@ -14,7 +14,6 @@ from tilewise._gather import gathering
 from tilewise._layout import Layout
 from tilewise._mask import Mask
 from tilewise._terms import NO_TERMS, Terms
-from tilewise.backends.native import NativeBackend
 
 
 class Inputs(NamedTuple):
@@ -77,17 +76,6 @@ def forward(counts_tiles: bool, needs_backward: bool, inputs: Inputs) -> Outputs
     outputs = Outputs.empty(call.q, call.v, counts_tiles)
     chosen.forward(call, outputs)
     return outputs
-
-
-def infer(inputs: Inputs) -> Tensor:
-    """`forward` for `out` alone."""
-    call = _call(inputs, False)
-    chosen = gathering(backends.choose(inputs.backend, call), call)
-    if isinstance(chosen, NativeBackend):
-        return chosen.infer(call)
-    outputs = Outputs.empty(call.q, call.v, counts_tiles=False)
-    chosen.forward(call, outputs)
-    return outputs.out
 
 
 def backward(

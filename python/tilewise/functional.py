@@ -12,7 +12,9 @@ from tilewise._call import dtype_of_sums
 from tilewise._layout import Layout, Shape, require_layout, require_tokens
 from tilewise._mask import Deferred, MaskLike, require_mask
 from tilewise._operators import Inputs, present
+from tilewise._shortcut import attend_directly
 from tilewise._terms import Gate, require_terms
+from tilewise._tracing import is_tracing
 from tilewise.tile_counts import TileCounts
 
 
@@ -148,16 +150,27 @@ def attention(
     Returns:
         out [B, Sq, H, Dv], or (out, lse).
     """
+    if (
+        not is_tracing()
+        and bias is softcap is alibi_slopes is sinks is gate is skip_threshold is dropout_seed is None
+        and cu_seqlens_k is q_offset is k_offset is tile_counts is None
+        and type(dropout) in (int, float)
+        and not dropout
+    ):
+        cache = cu_seqlens_q, kv_lengths, page_table, kv_indices
+        if (result := attend_directly(q, k, v, mask, cache, scale, return_lse, deterministic, backend)) is not None:
+            return result
+
     require_bool("return_lse", return_lse)
     if tile_counts is not None and not isinstance(tile_counts, TileCounts):
         raise wrong_type("tile_counts", tile_counts, "a tw.TileCounts() or None")
     layout = require_layout(cu_seqlens_q, cu_seqlens_k, q_offset, k_offset, kv_lengths, page_table, kv_indices)
     terms = bias, softcap, alibi_slopes, sinks, gate, skip_threshold, dropout, dropout_seed
     inputs = _require_inputs(q, k, v, mask, layout, scale, terms, deterministic, backend)
-    results = attend(inputs, return_lse, tile_counts)
+    out, lse = attend(inputs, tile_counts)
     if inputs.layout.cu_seqlens:
-        results = tuple([result.squeeze(0) for result in results])
-    return (results[0], results[1]) if return_lse else results[0]
+        return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
+    return (out, lse) if return_lse else out
 
 
 def attention_backward(

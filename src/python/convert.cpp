@@ -20,7 +20,7 @@ struct Attributes {
   nb::handle shape = intern("shape"), stride = intern("stride"), data_ptr = intern("data_ptr"), dtype = intern("dtype");
   nb::handle is_cuda = intern("is_cuda"), is_cpu = intern("is_cpu"), get_device = intern("get_device");
   nb::handle program = intern("program"), tensors = intern("tensors"), ints = intern("ints");
-  nb::handle new_empty = intern("new_empty");
+  nb::handle new_empty = intern("new_empty"), dtype_keyword = nb::make_tuple(dtype).release();
 };
 
 const Attributes& attributes() {
@@ -28,14 +28,19 @@ const Attributes& attributes() {
   return names;
 }
 
+constexpr int kDTypes = static_cast<int>(DType::int64) + 1;
+
 // PyTorch's dtypes are singletons that live as long as the interpreter.
+nb::handle torch_dtype(DType dtype) {
+  static std::array<nb::handle, kDTypes> known;
+  nb::handle& found = known.at(static_cast<int>(dtype));
+  if (!found.is_valid()) found = nb::module_::import_("torch").attr(concat(dtype).c_str());
+  return found;
+}
+
 DType to_dtype(std::string_view name, nb::handle dtype) {
-  constexpr int kCount = static_cast<int>(DType::int64) + 1;
-  static std::array<nb::handle, kCount> known;
-  for (int i = 0; i < kCount; ++i) {
-    const auto candidate = static_cast<DType>(i);
-    if (!known[i].is_valid()) known[i] = nb::module_::import_("torch").attr(concat(candidate).c_str());
-    if (known[i].is(dtype)) return candidate;
+  for (int i = 0; i < kDTypes; ++i) {
+    if (const auto candidate = static_cast<DType>(i); torch_dtype(candidate).is(dtype)) return candidate;
   }
   throw TypeError(concat(name, " has dtype ", nb::str(dtype).c_str(),
                          "; expected float32, bfloat16, float16 or float64 for values, bool or integers for masks"));
@@ -172,14 +177,20 @@ std::optional<Tensor> to_optional_tensor(std::string_view name, nb::handle tenso
   return to_tensor(name, tensor);
 }
 
-nb::object new_bytes(nb::handle tensor, std::size_t bytes) {
-  static const nb::handle keywords = nb::make_tuple(attributes().dtype).release();
-  static const nb::handle uint8 = nb::module_::import_("torch").attr("uint8");
-  const nb::int_ size(bytes);
-  const std::array arguments{tensor.ptr(), size.ptr(), uint8.ptr()};
-  PyObject* result = PyObject_VectorcallMethod(attributes().new_empty.ptr(), arguments.data(), 2, keywords.ptr());
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
+nb::object new_empty(nb::handle like, std::span<const std::int64_t> shape, std::optional<DType> dtype) {
+  // PyTorch parses separate sizes a microsecond faster than a tuple.
+  std::array<nb::object, Tensor::kMaxRank> sizes;
+  std::array<PyObject*, Tensor::kMaxRank + 2> arguments{like.ptr()};
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    sizes.at(axis) = nb::int_(shape[axis]);
+    arguments.at(axis + 1) = sizes[axis].ptr();
+  }
+  if (dtype) arguments.at(shape.size() + 1) = torch_dtype(*dtype).ptr();
+  const Attributes& names = attributes();
+  PyObject* tensor = PyObject_VectorcallMethod(names.new_empty.ptr(), arguments.data(), shape.size() + 1,
+                                               dtype ? names.dtype_keyword.ptr() : nullptr);
+  if (tensor == nullptr) throw nb::python_error();
+  return nb::steal(tensor);
 }
 
 Layout to_layout(const nb::tuple& layout) {
@@ -231,6 +242,11 @@ Mask to_mask(nb::handle mask, const Extent& extent) {
   if (mask.is_none()) return {};
   const nb::object program = mask.attr(attributes().program);
   return MaskReader(mask, extent).read(nb::cast<std::string_view>(program));
+}
+
+Mask to_mask(nb::handle mask, const Tensor& q, const Tensor& k, const Layout& layout) {
+  const int rows = static_cast<int>(k.shape[1]);
+  return to_mask(mask, Extent::of({.queries = static_cast<int>(q.shape[1]), .keys = rows, .page_size = rows}, layout));
 }
 
 }  // namespace tilewise::python

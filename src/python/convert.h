@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "tilewise/attention.h"
@@ -15,8 +16,8 @@ namespace tilewise::python {
 Tensor to_tensor(std::string_view name, nanobind::handle tensor);
 std::optional<Tensor> to_optional_tensor(std::string_view name, nanobind::handle tensor);
 
-// tensor.new_empty(bytes, dtype=torch.uint8)
-nanobind::object new_bytes(nanobind::handle tensor, std::size_t bytes);
+// like.new_empty(*shape, dtype=dtype)
+nanobind::object new_empty(nanobind::handle like, std::span<const std::int64_t> shape, std::optional<DType> dtype);
 
 // From tilewise._layout's Layout and Shape.
 Layout to_layout(const nanobind::tuple& layout);
@@ -25,7 +26,8 @@ Shape to_shape(nanobind::handle shape);
 // From tilewise._terms' Terms, or None for none.
 ScoreTerms to_terms(nanobind::handle terms);
 
-// From a tilewise.Mask, or None for no mask, for a call of this extent.
+// From a tilewise.Mask, or None for no mask, for a call of this extent, or with these inputs.
 Mask to_mask(nanobind::handle mask, const Extent& extent);
+Mask to_mask(nanobind::handle mask, const Tensor& q, const Tensor& k, const Layout& layout);
 
 }  // namespace tilewise::python

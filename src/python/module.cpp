@@ -2,16 +2,17 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
 #include "backend.h"
 #include "python/choosing.h"
 #include "python/convert.h"
 #include "python/running.h"
+#include "python/shortcut.h"
 #include "tilewise/survey.h"
 
 namespace nb = nanobind;
@@ -19,24 +20,8 @@ namespace nb = nanobind;
 namespace tilewise::python {
 namespace {
 
-// On the device of `like`.
-struct Workspace {
-  Workspace(nb::handle like, std::size_t bytes, std::uintptr_t stream, int threads)
-      : tensor(new_bytes(like, bytes)),
-        resources(resources_of(stream, threads, to_tensor("workspace", tensor).data, bytes)) {}
-
-  nb::object tensor;
-  Resources resources;
-};
-
-// An absent lse has no memory yet.
-Outputs to_outputs(const Problem& problem, const nb::tuple& outputs) {
-  const Shape& shape = problem.shape();
-  const Tensor lse =
-      outputs[1].is_none()
-          ? Tensor::contiguous(nullptr, DType::float32, {shape.batch, shape.heads, shape.queries}, problem.device())
-          : to_tensor("lse", outputs[1]);
-  return {to_tensor("out", outputs[0]), lse, to_optional_tensor("normalizers", outputs[2]),
+Outputs to_outputs(const nb::tuple& outputs) {
+  return {to_tensor("out", outputs[0]), to_tensor("lse", outputs[1]), to_optional_tensor("normalizers", outputs[2]),
           to_optional_tensor("tile_counts", outputs[3])};
 }
 
@@ -57,26 +42,20 @@ void make_problem(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::h
   const std::array inputs{to_tensor("q", q), to_tensor("k", k), to_tensor("v", v)};
   Options options{
       .scale = scale, .layout = to_layout(layout), .deterministic = deterministic, .terms = to_terms(terms)};
-  const int rows = static_cast<int>(inputs[1].shape[1]);
-  const Shape lengths{.queries = static_cast<int>(inputs[0].shape[1]), .keys = rows, .page_size = rows};
-  options.mask = to_mask(mask, Extent::of(lengths, options.layout));
+  options.mask = to_mask(mask, inputs[0], inputs[1], options.layout);
   new (self) Problem{inputs[0], inputs[1], inputs[2], std::move(options)};
 }
 
-// An lse that nobody wants follows the workspace, which saves an allocation.
 void run_forward(const Problem& problem, const nb::tuple& output_tensors, nb::handle like, std::uintptr_t stream,
                  int threads) {
-  Outputs outputs = to_outputs(problem, output_tensors);
-  const bool has_lse = !output_tensors[1].is_none();
-  const std::size_t bytes = forward_workspace_bytes(problem, outputs, threads);
-  const Workspace workspace(like, bytes + (has_lse ? 0 : outputs.lse.elements() * sizeof(float)), stream, threads);
-  if (!has_lse) outputs.lse.data = static_cast<std::byte*>(workspace.resources.workspace) + bytes;
+  const Outputs outputs = to_outputs(output_tensors);
+  const Workspace workspace(like, forward_workspace_bytes(problem, outputs, threads), stream, threads);
   run_unlocked([&] { run_sized({problem, outputs, nullptr}, workspace.resources); });
 }
 
 void run_backward(const Problem& problem, const nb::tuple& output_tensors, const nb::tuple& gradient_tensors,
                   nb::handle like, std::uintptr_t stream, int threads) {
-  const Outputs outputs = to_outputs(problem, output_tensors);
+  const Outputs outputs = to_outputs(output_tensors);
   const Gradients gradients = to_gradients(gradient_tensors);
   const Workspace workspace(like, backward_workspace_bytes(problem, outputs, gradients, threads), stream, threads);
   run_unlocked([&] { run_sized({problem, outputs, &gradients}, workspace.resources); });
@@ -171,11 +150,9 @@ void define(nb::module_& module) {
       .def("tiles", &HostMask::tiles);
 
   define_choosing(module);
+  define_shortcut(module);
   // os.environ takes a microsecond to find that a name is absent.
-  module.def("setting", [](const char* name) {
-    const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the interpreter is locked
-    return nb::str(value == nullptr ? "" : value);
-  });
+  module.def("setting", setting);
   module.def("cuda_refusal", [](int index) { return refusal(Device{Device::Kind::cuda, index}); });
 }
 

@@ -3,10 +3,12 @@
 
 #include <nanobind/nanobind.h>
 
+#include <cstdlib>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "python/convert.h"
 #include "tilewise/attention.h"
 
 namespace tilewise::python {
@@ -17,6 +19,22 @@ inline thread_local std::vector<std::string> pending_warnings;
 inline Resources resources_of(std::uintptr_t stream, int threads, void* workspace = nullptr, std::size_t bytes = 0) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives the stream as an int
   return {workspace, bytes, reinterpret_cast<void*>(stream), threads};
+}
+
+// On the device of `like`.
+struct Workspace {
+  Workspace(nanobind::handle like, std::size_t bytes, std::uintptr_t stream, int threads)
+      : tensor(new_empty(like, std::array{static_cast<std::int64_t>(bytes)}, DType::uint8)),
+        resources(resources_of(stream, threads, to_tensor("workspace", tensor).data, bytes)) {}
+
+  nanobind::object tensor;
+  Resources resources;
+};
+
+// An environment variable, or "" if it is not set.
+inline std::string_view setting(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): the interpreter is locked
+  return value == nullptr ? "" : value;
 }
 
 // Lets other Python threads run meanwhile.

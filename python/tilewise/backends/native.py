@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from tilewise import _core
-from tilewise._call import Call, Gradients, Outputs, Saved, empty_out
+from tilewise._call import Call, Gradients, Outputs, Saved
 
 
-def _resources(tensor: Tensor) -> tuple[int, int]:
+def resources(tensor: Tensor) -> tuple[int, int]:
     """The stream and the number of threads."""
     if tensor.is_cuda:
         # The public way builds a Stream object, which takes as long as launching a kernel.
@@ -17,7 +17,7 @@ def _resources(tensor: Tensor) -> tuple[int, int]:
 
 def plan(call: Call) -> tuple[Tensor, tuple[int, ...]]:
     """The analysis of the call's mask, and the tile shapes for which it holds."""
-    return call.problem.plan(call.q, *_resources(call.q))
+    return call.problem.plan(call.q, *resources(call.q))
 
 
 def has_kernels(tensor: Tensor) -> bool:
@@ -31,7 +31,7 @@ def evictions(k: int, ranking: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
     ends, ranks = (by_rank.new_empty(by_rank.shape, dtype=torch.int32) for _ in range(2))
     if has_kernels(by_rank):
         arrays = {name: tensor.contiguous() for name, tensor in ranking.items()}
-        _core.find_evictions(k, arrays | {"ends": ends, "ranks": ranks}, *_resources(by_rank))
+        _core.find_evictions(k, arrays | {"ends": ends, "ranks": ranks}, *resources(by_rank))
     elif not by_rank.is_meta:
         ends[:], ranks[:] = evictions(k, {name: tensor.cpu() for name, tensor in ranking.items()})
     return ends, ranks
@@ -39,7 +39,7 @@ def evictions(k: int, ranking: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
 
 def chunk_steps(steps: list[str], sizes: tuple[int, ...], arrays: dict[str, Tensor]) -> None:
     """Those of src/mask/chunks.h, on contiguous arrays."""
-    _core.chunk_steps(steps, sizes, arrays, *_resources(arrays["keys"]))
+    _core.chunk_steps(steps, sizes, arrays, *resources(arrays["keys"]))
 
 
 class NativeBackend:
@@ -57,15 +57,8 @@ class NativeBackend:
         return call.problem.refusal() or (call.problem.backward_refusal() if call.needs_backward else None)
 
     def forward(self, call: Call, outputs: Outputs) -> None:
-        call.problem.forward(outputs, call.q, *_resources(call.q))
-
-    def infer(self, call: Call) -> Tensor:
-        """The forward pass for `out` alone, which saves two allocations."""
-        q = call.q
-        out = empty_out(q, call.v)
-        call.problem.forward((out, None, None, None), q, *_resources(q))
-        return out
+        call.problem.forward(outputs, call.q, *resources(call.q))
 
     def backward(self, call: Call, saved: Saved, d_out: Tensor, d_lse: Tensor | None, into: Gradients) -> None:
         d_lse = None if d_lse is None else d_lse.contiguous()
-        call.problem.backward(saved.completed(), (d_out, d_lse, *into), call.q, *_resources(call.q))
+        call.problem.backward(saved.completed(), (d_out, d_lse, *into), call.q, *resources(call.q))

@@ -1,0 +1,91 @@
+#include "python/shortcut.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+#include <span>
+
+#include "backend.h"
+#include "python/convert.h"
+#include "python/dlpack.h"
+#include "python/running.h"
+
+namespace nb = nanobind;
+
+namespace tilewise::python {
+namespace {
+
+// Both throw for what is not a plain tensor.
+Tensor plain(nb::handle tensor) { return view_by_dlpack(tensor).value(); }
+std::optional<Tensor> plain_or_none(nb::handle tensor) {
+  return tensor.is_none() ? std::nullopt : std::optional(plain(tensor));
+}
+
+Tensor as_one_entry(Tensor packed) {
+  if (packed.rank != 3) throw ValueError("packed queries have three dims");
+  std::ranges::rotate(packed.shape, packed.shape.end() - 1);
+  std::ranges::rotate(packed.strides, packed.strides.end() - 1);
+  packed.shape[0] = 1;
+  packed.strides[0] = packed.shape[1] * packed.strides[1];
+  packed.rank = 4;
+  return packed;
+}
+
+// `layout` is cu_seqlens_q, kv_lengths, page_table and kv_indices. Whatever is wrong, the general route words it.
+std::optional<Problem> problem_if_plain(nb::handle q, nb::handle k, nb::handle v, nb::handle mask,
+                                        const nb::tuple& layout, std::optional<double> scale, bool deterministic) try {
+  Options options{.scale = scale, .layout = {.indices = plain_or_none(layout[3])}, .deterministic = deterministic};
+  const Cache cache{plain_or_none(layout[1]), plain_or_none(layout[2]), plain_or_none(layout[0])};
+  if (cache.lengths || cache.page_table) options.layout.cache = cache;
+  if (cache.cu_seqlens_q && !options.layout.cache) return std::nullopt;
+  const Tensor queries = cache.cu_seqlens_q ? as_one_entry(plain(q)) : plain(q);
+  const Tensor keys = plain(k);
+  options.mask = to_mask(mask, queries, keys, options.layout);
+  return std::optional<Problem>(std::in_place, queries, keys, plain(v), std::move(options));
+} catch (const std::exception&) {
+  return std::nullopt;
+}
+
+bool asks_for_kernels_of(Device device, std::string_view backend) {
+  if (const std::string_view named = setting("TILEWISE_BACKEND"); backend == "auto" && !named.empty()) backend = named;
+  return backend == "auto" || backend == (device.kind == Device::Kind::cuda ? "cuda" : "cpu");
+}
+
+nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, const nb::tuple& layout,
+                  std::optional<double> scale, bool returns_lse, bool deterministic, std::string_view backend,
+                  std::uintptr_t stream, int threads) {
+  if (const std::string_view checks = setting("TILEWISE_CHECK"); !checks.empty() && checks != "0") return nb::none();
+  const std::optional<Problem> problem = problem_if_plain(q, k, v, mask, layout, scale, deterministic);
+  if (!problem || !asks_for_kernels_of(problem->device(), backend) || refusal(*problem)) return nb::none();
+
+  const Shape& shape = problem->shape();
+  Outputs outputs{
+      Tensor::contiguous(nullptr, problem->dtype(), {shape.batch, shape.queries, shape.heads, shape.value_dim},
+                         problem->device()),
+      Tensor::contiguous(nullptr, DType::float32, {shape.batch, shape.heads, shape.queries}, problem->device())};
+  const auto allocate = [&](Tensor& view, std::optional<DType> dtype) {
+    const bool lacks_batch = problem->layout().cu_seqlens_q() != nullptr;
+    nb::object tensor = new_empty(q, std::span(view.shape).first(view.rank).subspan(lacks_batch ? 1 : 0), dtype);
+    view.data = to_tensor("a result", tensor).data;
+    return tensor;
+  };
+  const nb::object out = allocate(outputs.out, std::nullopt);
+  const nb::object lse = returns_lse ? allocate(outputs.lse, DType::float32) : nb::none();
+
+  // An lse that nobody wants follows the workspace, which saves an allocation.
+  const std::size_t bytes = forward_workspace_bytes(*problem, outputs, threads);
+  const Workspace workspace(q, bytes + (returns_lse ? 0 : outputs.lse.elements() * sizeof(float)), stream, threads);
+  if (!returns_lse) outputs.lse.data = static_cast<std::byte*>(workspace.resources.workspace) + bytes;
+  run_unlocked([&] { run_sized({*problem, outputs, nullptr}, workspace.resources); });
+  return returns_lse ? nb::make_tuple(out, lse) : out;
+}
+
+}  // namespace
+
+void define_shortcut(nb::module_& module) {
+  module.def("attend", attend, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
+             nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+}
+
+}  // namespace tilewise::python
