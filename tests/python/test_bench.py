@@ -3,18 +3,20 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 import tilewise as tw
 from tilewise.backends.native import NativeBackend
-from tilewise.bench import precompile, providers, speed, timing, visibility
+from tilewise.bench import precompile, providers, serving, speed, timing, visibility
 from tilewise.bench.case import Case, Inputs
 from tilewise.bench.cli import main
 from tilewise.bench.families import FAMILY_NAMES
 from tilewise.bench.job import Job
 from tilewise.bench.passes import MODE_COSTS, Passes
+from tilewise.bench.steps import STEP_NAMES
 from tilewise.bench.suites import SUITES
 
 SMALL = "--device cpu --batch 2 --seq-len 200 --n-heads 4 --n-heads-kv 2 --d-head 32"
@@ -28,7 +30,8 @@ def bench(capsys, monkeypatch):
     def run(flags):
         status = main(flags.split())
         lines = (line.split() for line in capsys.readouterr().out.splitlines())
-        return status, [words[6:] for words in lines if words and words[0].partition("+")[0] in FAMILY_NAMES]
+        names = *FAMILY_NAMES, *STEP_NAMES
+        return status, [words[6:] for words in lines if words and words[0].partition("+")[0] in names]
 
     return run
 
@@ -219,6 +222,59 @@ def test_a_wrong_plan_is_not_timed(bench, monkeypatch):
     assert (status, row[1]) == (1, "FAILED:")
 
 
+@pytest.mark.parametrize(
+    ("suite", "flags", "row_count"),
+    [
+        ("decode", SMALL, 11),
+        ("decode_features", f"{SMALL} --d-value 16 --seq-len-q 4", 15),
+        ("cpu_decode", SMALL, 6),
+    ],
+)
+def test_decode_suites_run_at_small_sizes(bench, one_round, suite, flags, row_count):
+    status, rows = bench(f"--suite {suite} {flags}")
+    assert (status, len(rows)) == (0, row_count)
+    assert all(float(row[2]) > 0 for row in rows)
+
+
+@pytest.mark.parametrize("flags", ["", "--seq-len-q 3 --page-size 7"])
+def test_every_step_is_checked_and_timed(bench, one_round, flags):
+    names = [name for name in STEP_NAMES if name != "uncached" or not flags]
+    status, rows = bench(f"{SMALL} --seq-len 1100 --only tilewise --step {' '.join(names)} {flags}")
+    assert (status, len(rows)) == (0, len(names))
+    assert all(float(row[2]) > 0 for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("step", "keys"), [("plain", 400), ("uneven", 300), ("window", 52), ("head_indices", 50), ("mla", 200)]
+)
+def test_the_rate_of_a_step_counts_the_bytes_that_it_needs(bench, monkeypatch, step, keys):
+    monkeypatch.setattr(serving, "median_milliseconds", lambda calls, *_: {x: calls[x].count * 0.01 for x in calls})
+    _, [row] = bench(f"{SMALL} --step {step} --only tilewise")
+    assert float(row[3]) == pytest.approx(keys * 2 * (32 + 32) * 4 / 1e-5 / 1e9, abs=1e-3)
+
+
+def test_a_peer_is_reported_in_its_fastest_formulation(bench, monkeypatch):
+    monkeypatch.setattr(
+        serving, "median_milliseconds", lambda calls, *_: dict(zip(calls, (1, 5, 4, 2, 3), strict=True))
+    )
+    _, (_, peer) = bench(f"{SMALL} --step plain")
+    assert " ".join(peer[5:]) == "2.000x 50.0% (tokens first, group as queries)"
+
+
+@pytest.mark.parametrize(
+    ("step", "function", "spoilt"),
+    [
+        ("window", "attention", lambda attention, *qkv, mask=None, **rest: attention(*qkv, **rest)),
+        ("append", "append_kv", lambda append, *x, **rest: x[2].isnan().any() and append(*x, **rest)),
+    ],
+)
+def test_a_wrong_step_is_not_timed_and_loses_no_other_row(bench, one_round, monkeypatch, step, function, spoilt):
+    monkeypatch.setattr(tw, function, partial(spoilt, getattr(tw, function)))
+    status, (wrong, other) = bench(f"{SMALL} --step {step} plain --only tilewise")
+    assert (status, wrong[2:4]) == (1, ["FAILED:", "WrongResultError:"])
+    assert float(other[2]) > 0
+
+
 def test_contestants_rotate(monkeypatch):
     monkeypatch.setattr(timing, "_WALL_TURN_SECONDS", 0)
     turns = []
@@ -306,6 +362,10 @@ def test_startup_suite_runs_from_the_command_line(tmp_path):
         ("--packed --all-blocks --mask causal_document", "both set"),
         ("--term dynamic --mask full", "expected --mask causal"),
         ("--term alibi --exact", "--exact is set with the term alibi"),
+        ("--page-size 16", "expected --step"),
+        ("--step plain --mask full", "a step brings its own mask"),
+        ("--step plain --mode bwd", "expected fwd"),
+        ("--step plain --suite cpu", "expected a decode suite"),
     ],
 )
 def test_bad_flags_are_named(flags, message, capsys):

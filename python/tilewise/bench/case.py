@@ -21,17 +21,20 @@ class Case:
     mask: str
     batch: int
     seq_len: int
-    seq_len_q: int | None = None  # as many as seq_len
+    seq_len_q: int | None = None  # as many as seq_len, or one in a step
     n_heads: int
     n_heads_kv: int | None = None  # as many as n_heads
     d_head: int
     d_value: int | None = None  # as large as d_head
     term: str | None = None
     exact: bool = False  # without the threshold of its term
+    step: str | None = None  # of a server, over a cache
     # These change how tilewise is called, and not the result.
     packed: bool = False
     all_blocks: bool = False
     deterministic: bool = False
+    page_size: int | None = None
+    eager: bool = False  # the host's time is what counts
     cuda_kernels: str | None = None  # what TILEWISE_CUDA_KERNELS says
 
     @property
@@ -40,7 +43,7 @@ class Case:
 
     @property
     def queries(self) -> int:
-        return self.seq_len_q or self.seq_len
+        return self.seq_len_q or (1 if self.step else self.seq_len)
 
     @property
     def value_dim(self) -> int:
@@ -50,6 +53,10 @@ class Case:
         """Why these settings do not go together."""
         if self.n_heads % self.kv_heads:
             return f"--n-heads-kv is {self.kv_heads}; expected a divisor of --n-heads, which is {self.n_heads}"
+        if self.step:
+            return self._conflict_in_step()
+        if self.page_size or self.eager:
+            return "--page-size or --eager is set without a step; expected --step"
         if self.queries != self.seq_len and self.mask != "full":
             return f"--seq-len-q differs from --seq-len under the mask {self.mask}; expected --mask full"
         if self.packed and self.mask not in PACKABLE_FAMILIES:
@@ -62,6 +69,17 @@ class Case:
             return "--term dynamic makes its own mask; expected --mask causal, without --all-blocks"
         if self.exact and self.term not in THRESHOLD_NAMES:
             return f"--exact is set with the term {self.term}; expected one of {', '.join(THRESHOLD_NAMES)}"
+        return None
+
+    def _conflict_in_step(self) -> str | None:
+        if self.mask != "causal" or self.term or self.exact or self.packed or self.all_blocks:
+            return "a step brings its own mask and terms; expected no --mask, --term, --exact, --packed or --all-blocks"
+        if self.queries > self.seq_len:
+            return f"--seq-len-q is {self.queries} in a step; expected at most --seq-len, which is {self.seq_len}"
+        if self.step == "mla" and self.value_dim > self.d_head:
+            return f"--d-value is {self.value_dim} in the step mla; expected at most --d-head, which is {self.d_head}"
+        if self.step == "uncached" and self.page_size:
+            return "--page-size is set in the step uncached; expected a step with a cache"
         return None
 
 

@@ -16,7 +16,9 @@ from tilewise.bench.passes import MODE_COSTS
 from tilewise.bench.precompile import precompile
 from tilewise.bench.providers import PROVIDERS
 from tilewise.bench.report import print_machine
+from tilewise.bench.serving import measure_serving
 from tilewise.bench.speed import measure_speed
+from tilewise.bench.steps import STEP_NAMES
 from tilewise.bench.suites import DEFAULT_CASES, SUITES, Suite
 from tilewise.bench.terms import TERM_NAMES
 
@@ -29,7 +31,12 @@ The exit status is 1 if tilewise fails a case. A peer that fails is only skipped
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     flags = parser.parse_args(argv)
-    suites = [SUITES[name] for name in flags.suite] or [_default_suite(flags.device)]
+    suites = [SUITES[name] for name in flags.suite] or [_default_suite(flags.device, bool(flags.step))]
+    for suite in suites:
+        if flags.step and suite.measure is not measure_serving:
+            parser.error("--step is set with a suite that has no cache; expected a decode suite, or none")
+        if suite.measure is measure_serving and flags.mode not in (None, ["fwd"]):
+            parser.error(f"--mode is {' '.join(flags.mode)} in a step; expected fwd")
     jobs = [
         Job(_with_flags(suite.cases, flags), flags.mode or suite.modes, flags.only or suite.only, suite.baseline)
         for suite in suites
@@ -54,18 +61,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0 if passed else 1
 
 
-def _default_suite(device: str | None) -> Suite:
+def _default_suite(device: str | None, is_step: bool) -> Suite:
     device = device or ("cuda" if "cuda" in tw.available_backends() else "cpu")
+    if is_step:
+        return Suite(f"a step over a cache on {device}", measure_serving, [DEFAULT_CASES[device]], modes=("fwd",))
     return Suite(f"attention on {device}", measure_speed, [DEFAULT_CASES[device]])
 
 
 def _with_flags(cases: Sequence[Case], flags: argparse.Namespace) -> list[Case]:
     given = {field.name: value for field in dataclasses.fields(Case) if (value := getattr(flags, field.name))}
     changed = (
-        dataclasses.replace(case, **given | {"mask": mask, "term": term})
+        dataclasses.replace(case, **given | {"mask": mask, "term": term, "step": step})
         for case in cases
         for mask in flags.mask or [case.mask]
         for term in flags.term or [case.term]
+        for step in flags.step or [case.step]
     )
     return list(dict.fromkeys(changed))
 
@@ -80,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m tilewise.bench",
         description=_DESCRIPTION,
-        epilog="suites:\n" + "\n".join(f"  {name:15}{suite.summary}" for name, suite in SUITES.items()),
+        epilog="suites:\n" + "\n".join(f"  {name:17}{suite.summary}" for name, suite in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
@@ -89,10 +99,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
     add("--mask", nargs="+", choices=FAMILY_NAMES, metavar="NAME", help="any of %(choices)s")
     add("--term", nargs="+", choices=TERM_NAMES, metavar="NAME", help="a score term: any of %(choices)s")
+    add("--step", nargs="+", choices=STEP_NAMES, metavar="NAME", help="a step over a cache: any of %(choices)s")
+    add("--page-size", type=_positive, metavar="N", help="of a step's cache; default: a contiguous one")
+    add("--eager", action="store_true", help="time the host's share of a step")
     add("--exact", action="store_true", help="leave out the threshold of the term")
     add("--batch", type=_positive, metavar="N")
     add("--seq-len", type=_positive, metavar="N")
-    add("--seq-len-q", type=_positive, metavar="N", help="queries, under --mask full; default: as many as --seq-len")
+    add("--seq-len-q", type=_positive, metavar="N", help="queries, in a step or under --mask full; default: 1 or all")
     add("--n-heads", type=_positive, metavar="N")
     add("--n-heads-kv", type=_positive, metavar="N", help="default: as many as --n-heads")
     add("--d-head", type=_positive, metavar="N")

@@ -16,9 +16,12 @@ from tilewise.bench.cuda_kernels import using_kernels
 from tilewise.bench.job import Job
 from tilewise.bench.providers import flex, tilewise
 from tilewise.bench.report import name_of, reason
+from tilewise.bench.servers import formulations
+from tilewise.bench.steps import Step
 
 # Longer cases use the same kernels, and would not all fit in memory at once.
 _LONGEST = 65536
+_MOST_CACHED_TOKENS = 1 << 17
 
 
 def precompile(jobs: Sequence[Job]) -> None:
@@ -61,6 +64,12 @@ def _compile(
 
 
 def _run_tilewise(case: Case, modes: set[str]) -> None:
+    if case.step:
+        seq_len = min(case.seq_len, max(_MOST_CACHED_TOKENS // case.batch, case.queries))
+        case = dataclasses.replace(case, seq_len=seq_len)
+        for bind in formulations("tilewise", case, Step.random(case)).values():
+            bind().calls[0]()
+        return
     case = dataclasses.replace(case, seq_len=min(case.seq_len, _LONGEST), seq_len_q=min(case.queries, _LONGEST))
     passes = tilewise(case, Inputs.random(case))
     # Autograd would compile every backward pass on its one thread for the device.

@@ -175,6 +175,10 @@ _PEERS_OF_TERMS = {"trained_bias": "efficient"} | dict.fromkeys(("softcap", "ali
 
 
 def default_providers(case: Case) -> tuple[str, ...]:
+    if case.step:
+        if case.step != "plain" or case.queries > 1 or case.page_size or case.eager:
+            return ("tilewise",)
+        return ("tilewise", "cudnn", "flash") if case.device == "cuda" else ("tilewise", "sdpa")
     if case.term:
         peer = _PEERS_OF_TERMS.get(case.term) if case.device == "cuda" else None
         return ("tilewise", peer) if peer else ("tilewise",)

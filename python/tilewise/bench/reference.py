@@ -8,6 +8,7 @@ from torch import Tensor
 from tilewise.backends import _dropout
 from tilewise.bench.case import Inputs
 from tilewise.bench.passes import Results
+from tilewise.bench.steps import Step
 from tilewise.bench.terms import HEAD_AXES, Tensors, Term
 from tilewise.bench.visibility import strips
 
@@ -15,6 +16,7 @@ from tilewise.bench.visibility import strips
 _TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
 # The gradients of a term are sums that largely cancel.
 _TERM_SLACK = 5
+_ROWS_OF_A_STEP = 64
 
 
 class WrongResultError(Exception):
@@ -44,11 +46,7 @@ class Reference:
             sample = self._sample(result, -1) if axis is None else self._last_group(result, axis)
             tolerance = self._tolerance * (1 if axis is None else _TERM_SLACK)
             # With a single visible key, dq and dk are exactly zero.
-            error = ((sample - expected).norm() / expected.norm().clamp(min=1)).item()
-            if not error <= tolerance:
-                raise WrongResultError(f"{name} has relative error {error:.1e}; at most {tolerance:.0e} passes")
-            if not result.isfinite().all():
-                raise WrongResultError(f"{name} is not finite")
+            _judge(name, result, (sample - expected).norm() / expected.norm().clamp(min=1), tolerance)
 
     def _of_entry(self, inputs: Inputs, entry: int, tensors: Tensors) -> Results:
         """Also adds to the gradients of `tensors`."""
@@ -78,6 +76,40 @@ class Reference:
     def _sample(self, x: Tensor, entry: int) -> Tensor:
         """As float32 [heads, length, head dim]."""
         return self._last_group(x[entry], 1).transpose(0, 1)
+
+
+class StepReference:
+    """Covers the last key head's group, in some rows of the first and the last sequence."""
+
+    def __init__(self, step: Step) -> None:
+        heads, term = step.q.shape[1], step.feature.term
+        self._heads = torch.arange(heads - heads // step.k.shape[1], heads, device=step.q.device)
+        self._expected: list[tuple[Tensor, Tensor]] = []
+        for sequence in {0, len(step.lengths) - 1}:
+            queries, keys = step.queries[sequence], step.lengths[sequence]
+            i = torch.arange(queries - 1, -1, -math.ceil(queries / _ROWS_OF_A_STEP), device=step.q.device)
+            rows = i + sum(step.queries[:sequence])
+            k, v = (x[:, -1].narrow(0, sum(step.lengths[:sequence]), keys).float() for x in (step.k, step.v))
+            scores = self._sample(step.q, rows) @ k.T / math.sqrt(k.shape[1])
+            j = torch.arange(keys, device=i.device)
+            place = i.new_full((1, 1, 1), sequence), self._heads[:, None, None], i[:, None], j
+            weights = _weights(scores, step.visible(sequence, i)[-1], term, term.tensors, place)
+            self._expected.append((rows, weights.nan_to_num() @ v))  # a row that sees no key gives zeros
+
+    def check(self, out: Tensor) -> None:
+        for rows, expected in self._expected:
+            error = (self._sample(out, rows) - expected).norm() / expected.norm()
+            _judge("out", out, error, _TOLERANCES[out.dtype])
+
+    def _sample(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows, self._heads[:, None]].float()
+
+
+def _judge(name: str, result: Tensor, error: Tensor, tolerance: float) -> None:
+    if not error <= tolerance:
+        raise WrongResultError(f"{name} has relative error {error.item():.1e}; at most {tolerance:.0e} passes")
+    if not result.isfinite().all():
+        raise WrongResultError(f"{name} is not finite")
 
 
 def _weights(scores: Tensor, visible: Tensor, term: Term, tensors: Tensors, place: tuple[Tensor, ...]) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 
 from tilewise.bench.case import Case
 
-_CASE_WIDTHS = {"mask": 24, "batch": 5, "length": 9, "heads": 5, "dim": 7, "dtype": 5, "mode": 7}
+_CASE_WIDTHS = {"mask": 24, "batch": 5, "length": 10, "heads": 5, "dim": 7, "dtype": 5, "mode": 7}
 
 
 class Table:
@@ -33,7 +33,8 @@ class Table:
 
 def name_of(case: Case) -> str:
     flags = "exact" * case.exact, "packed" * case.packed, "blocks" * case.all_blocks, "det" * case.deterministic
-    return "+".join(part for part in (case.mask, case.term, *flags, case.cuda_kernels) if part)
+    serving = case.page_size and f"pages_{case.page_size}", "eager" * case.eager
+    return "+".join(part for part in (case.step or case.mask, case.term, *serving, *flags, case.cuda_kernels) if part)
 
 
 def figure(value: float) -> str:

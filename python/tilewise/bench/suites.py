@@ -10,6 +10,7 @@ from tilewise.bench.job import Baseline, Measurement, Providers
 from tilewise.bench.memory import measure_memory
 from tilewise.bench.planning import measure_planning
 from tilewise.bench.providers import default_providers
+from tilewise.bench.serving import measure_serving
 from tilewise.bench.speed import measure_speed
 from tilewise.bench.startup import measure_startup
 from tilewise.bench.terms import THRESHOLD_NAMES
@@ -27,6 +28,10 @@ class Suite(NamedTuple):
 _GPU = Case(device="cuda", dtype="bf16", mask="causal", batch=2, seq_len=16384, n_heads=16, d_head=128)
 _CPU = Case(device="cpu", dtype="fp32", mask="causal", batch=1, seq_len=4096, n_heads=8, d_head=64)
 
+_STEP = replace(_GPU, step="plain", batch=16, seq_len=32768, n_heads=32, n_heads_kv=8)
+_SHORT_STEP = replace(_STEP, batch=8, seq_len=1024, page_size=16)
+_MLA_STEP = replace(_STEP, step="mla", batch=128, seq_len=4096, n_heads_kv=1, d_head=576, d_value=512, page_size=64)
+
 DEFAULT_CASES = {"cuda": _GPU, "cpu": _CPU}
 
 _ALONE = ("tilewise",)
@@ -39,6 +44,19 @@ def _dense_cases(dim: int) -> list[Case]:
         for length in (4096, 16384)
         for mask in DENSE_FAMILIES
     ]
+
+
+def _contiguous(case: Case) -> Case:
+    return case if case.eager else replace(case, page_size=None)
+
+
+def _plain_step(case: Case) -> Case:
+    """Decoding one query, or for a long chunk the call without a cache."""
+    if case.step in ("mla", "append", "mixed"):
+        return case
+    if case.step in ("plain", "uncached") and case.queries > 1:
+        return replace(case, step="uncached", page_size=None)
+    return replace(case, step="plain", seq_len_q=None, page_size=None, deterministic=False)
 
 
 SUITES = {
@@ -156,6 +174,56 @@ SUITES = {
         [replace(_GPU, mask=mask, term=term) for mask in DENSE_FAMILIES for term in THRESHOLD_NAMES],
         _ALONE,
         lambda case: replace(case, exact=True),
+    ),
+    "decode": Suite(
+        "one query over contiguous and paged caches on a GPU, beside cuDNN and FlashAttention-2",
+        measure_serving,
+        [
+            *(
+                replace(_STEP, batch=batch, seq_len=length, page_size=page_size)
+                for batch, length in ((1, 131072), (8, 32768), (64, 4096), (256, 1024))
+                for page_size in (16, 1)
+            ),
+            replace(_STEP, step="uneven", batch=64, seq_len=131072, page_size=16),
+            *(replace(_STEP, step=step, batch=8, seq_len=524288) for step in ("indices", "head_indices")),
+            *(replace(_SHORT_STEP, step=step, eager=True) for step in ("plain", "window", "append")),
+        ],
+        baseline=_contiguous,
+        modes=("fwd",),
+    ),
+    "decode_features": Suite(
+        "masks, score terms, other shapes and prefill over a cache on a GPU, beside the plain call",
+        measure_serving,
+        [
+            *(replace(_STEP, step=step) for step in ("window", "head_windows", "blocks", "top_k")),
+            replace(_STEP, step="tree", seq_len_q=8),
+            *(replace(_STEP, step=step) for step in ("terms", "skip_most")),
+            replace(_STEP, deterministic=True),
+            replace(_STEP, step="packed", page_size=16),
+            replace(_STEP, batch=64, seq_len=4096, step="packed", page_size=16),
+            replace(_STEP, batch=64, seq_len=4096, step="mixed", seq_len_q=2048, page_size=16),
+            *(replace(_MLA_STEP, n_heads=heads) for heads in (16, 128)),
+            replace(_STEP, batch=2, n_heads_kv=32),
+            replace(_STEP, batch=64, n_heads_kv=1),
+            replace(_SHORT_STEP, step="append", batch=256),
+            replace(_SHORT_STEP, step="append", seq_len=8192, seq_len_q=8192),
+            *(replace(_STEP, batch=2, seq_len=16384, seq_len_q=4096, page_size=size) for size in (None, 256, 16, 1)),
+            replace(_SHORT_STEP, step="top_k", seq_len=32768, page_size=None, eager=True),
+        ],
+        _ALONE,
+        lambda case: case if case.eager else _plain_step(case),
+        modes=("fwd",),
+    ),
+    "cpu_decode": Suite(
+        "one query over contiguous and paged caches on the CPU, beside PyTorch",
+        measure_serving,
+        [
+            replace(_STEP, device="cpu", dtype=dtype, batch=batch, seq_len=32768 // batch, page_size=16)
+            for dtype in ("fp32", "bf16")
+            for batch in (1, 8, 64)
+        ],
+        baseline=_contiguous,
+        modes=("fwd",),
     ),
     "cpu": Suite(
         "causal attention and eight packed documents on the CPU, beside PyTorch",

@@ -21,8 +21,8 @@ TERM_NAMES = (
 HEAD_AXES = {"bias": 1, "sinks": 0, "alpha": 2, "delta": 2}
 
 _CAP = 30.0
-_THRESHOLD = 0.01
-_GAP = 20.0  # between the logits of the keys that matter and of those that a threshold should skip
+THRESHOLD = 0.01
+GAP = 20.0  # between the logits of the keys that matter and of those that a threshold should skip
 _TOKENS_PER_KEPT_KEY = 16
 
 Tensors = Mapping[str, Tensor]
@@ -43,7 +43,7 @@ def term(name: str, q: Tensor, k: Tensor, rng: torch.Generator, *, causal: bool,
     """`skip_most` changes q and k in place. `exact` leaves a threshold out, and all else the same."""
     (batch, queries, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
     group, trained = heads // kv_heads, name.startswith("trained_")
-    threshold = None if exact else _THRESHOLD
+    threshold = None if exact else THRESHOLD
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=rng, device=q.device, dtype=q.dtype)
@@ -89,11 +89,11 @@ def term(name: str, q: Tensor, k: Tensor, rng: torch.Generator, *, causal: bool,
         case "skip_most":
             # One channel lowers the logits of all keys but the first.
             q[..., 0], k[..., 0] = 8, 0
-            k[:, _first_quarter(keys, causal) :, :, 0] = -_GAP * math.sqrt(dim) / 8
+            k[:, _first_quarter(keys, causal) :, :, 0] = -GAP * math.sqrt(dim) / 8
             return Term(lambda t: {"skip_threshold": threshold})
         case "gate_most":
             alpha, delta = 1 + random(batch, queries, heads).abs(), random(batch, keys, kv_heads)
-            delta[:, _first_quarter(keys, causal) :] -= _GAP * math.sqrt(dim)
+            delta[:, _first_quarter(keys, causal) :] -= GAP * math.sqrt(dim)
             return _gate(alpha, delta, dim, threshold)
     raise ValueError(f"the term is {name!r}; expected one of {', '.join(TERM_NAMES)}")
 

@@ -2,9 +2,9 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,13 +18,55 @@ _GPU_TURN_MILLISECONDS = 50
 _GPU_REPEATS = (2, 64)
 _GPU_HEAD_START_CYCLES = 20_000_000
 _WALL_TURN_SECONDS = 0.05
+# The gap between two replays is then a small share of each.
+_LEAST_CALLS_IN_GRAPH = 8
+# Their launches fit in the GPU's queue, so the host never waits for it.
+_HOST_REPEATS = 8
+_HOST_BURSTS = 9
 
 
-def median_milliseconds(calls: Mapping[Name, Call], device: str) -> dict[Name, float]:
+class Replay:
+    """Makes `count` calls, going round those given, and returns the last one's result.
+
+    A CUDA graph takes the host out of the time of calls that are shorter than their own launch.
+    """
+
+    def __init__(self, calls: Sequence[Call], *, graphed: bool) -> None:
+        self._calls = list(calls) * (-(-_LEAST_CALLS_IN_GRAPH // len(calls)) if graphed else 1)
+        self.count = len(self._calls)
+        self._graph: torch.cuda.CUDAGraph | None = None
+        if graphed:
+            stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+            torch.cuda.synchronize()
+            # This also restores the stream after a capture that fails, which `graph` alone does not.
+            with torch.cuda.stream(stream):
+                calls[0]()  # compiles and loads the kernels
+                with torch.cuda.graph(graph, stream=stream):
+                    self._result = self()
+            self._graph = graph
+
+    def __call__(self) -> Any:
+        if self._graph is None:
+            return [call() for call in self._calls][-1]
+        self._graph.replay()
+        return self._result
+
+
+def median_milliseconds(
+    calls: Mapping[Name, Call], device: str, gpu_turn_milliseconds: float = _GPU_TURN_MILLISECONDS
+) -> dict[Name, float]:
+    return _in_turns({name: _turn(call, device, gpu_turn_milliseconds) for name, call in calls.items()})
+
+
+def median_host_milliseconds(calls: Mapping[Name, Call], device: str) -> dict[Name, float]:
+    """Until a call returns, whether or not the device has finished."""
+    return _in_turns({name: partial(_host_turn, call, _waiter(device)) for name, call in calls.items()})
+
+
+def _in_turns(turns: Mapping[Name, Callable[[], float]]) -> dict[Name, float]:
     """The contestants take turns and rotate, so that all meet the same clocks, heat and power limit."""
-    turns = {name: _turn(call, device) for name, call in calls.items()}
-    times: dict[Name, list[float]] = {name: [] for name in calls}
-    order = list(calls)
+    times: dict[Name, list[float]] = {name: [] for name in turns}
+    order = list(turns)
     for _ in range(_ROUNDS):
         for name in order:
             times[name].append(turns[name]())
@@ -34,15 +76,18 @@ def median_milliseconds(calls: Mapping[Name, Call], device: str) -> dict[Name, f
 
 def median_wall_milliseconds(call: Call, device: str) -> float:
     """Of calls made back to back, until the device has finished them: the slower of host and device sets it."""
-    wait: Call = torch.cuda.synchronize if device == "cuda" else lambda: None
-    return statistics.median(_wall_turn(call, wait) for _ in range(_ROUNDS))
+    return statistics.median(_wall_turn(call, _waiter(device)) for _ in range(_ROUNDS))
 
 
-def _turn(call: Call, device: str) -> Callable[[], float]:
+def _waiter(device: str) -> Call:
+    return torch.cuda.synchronize if device == "cuda" else lambda: None
+
+
+def _turn(call: Call, device: str, milliseconds: float) -> Callable[[], float]:
     if device != "cuda":
         return partial(_wall_turn, call)
     fewest, most = _GPU_REPEATS
-    return partial(_gpu_turn, call, max(fewest, min(round(_GPU_TURN_MILLISECONDS / _gpu_turn(call, 1)), most)))
+    return partial(_gpu_turn, call, max(fewest, min(round(milliseconds / _gpu_turn(call, 1)), most)))
 
 
 def _gpu_turn(call: Call, repeats: int) -> float:
@@ -56,6 +101,18 @@ def _gpu_turn(call: Call, repeats: int) -> float:
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / repeats
+
+
+def _host_turn(call: Call, wait: Call) -> float:
+    bursts = []
+    for _ in range(_HOST_BURSTS):
+        wait()
+        call()  # the first after a wait finds the host's caches cold
+        start = time.perf_counter()
+        for _ in range(_HOST_REPEATS):
+            call()
+        bursts.append((time.perf_counter() - start) / _HOST_REPEATS * 1e3)
+    return statistics.median(bursts)
 
 
 def _wall_turn(call: Call, wait: Call = lambda: None) -> float:
