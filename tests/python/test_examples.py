@@ -104,3 +104,27 @@ def test_associative_recall_trains(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["associative_recall.py", "--steps=2", "--test-batches=1"])
     assert run("associative_recall.py") == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == ["dynamic", "window", "causal"]
+
+
+@pytest.mark.parametrize("device", ["", pytest.param("cuda", marks=pytest.mark.gpu)], ids=["best", "cuda"])
+@pytest.mark.any_family
+def test_continuous_batching(capsys, device):
+    assert run("continuous_batching.py") == 0
+    where, mixed, pages, verdict = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert where[-1].startswith(device)
+    assert int(mixed[0]) > 0
+    assert int(pages[-2]) > int(pages[0])
+    assert "agree" in verdict
+
+
+def test_continuous_batching_notices_a_wrong_page(monkeypatch, capsys):
+    attention = tw.attention
+
+    def with_first_page_twice(q, k, v, page_table=None, **options):
+        if page_table is not None:
+            page_table = torch.cat([page_table[:, :1], page_table[:, :1], page_table[:, 2:]], dim=1)
+        return attention(q, k, v, page_table=page_table, **options)
+
+    monkeypatch.setattr(tw, "attention", with_first_page_twice)
+    assert run("continuous_batching.py") == 1
+    assert "DIFFER" in capsys.readouterr().out
