@@ -123,6 +123,10 @@ class Mask:
             pin.check(shape)
         return self
 
+    def _as_indices(self, shape: Shape, layout: Layout, device: torch.device) -> tuple[Tensor, Mask | None] | None:
+        """Over a cache: the same mask as `kv_indices` and what remains of it, if that is possible and pays."""
+        return None
+
 
 class Deferred(Mask):
     """A mask with a Python function or a top-k in it. Its program only describes it, until a call evaluates it."""
@@ -139,6 +143,14 @@ class _DeferredOperation(Deferred):
 
     def _evaluated(self, shape: Shape, layout: Layout, device: torch.device) -> Mask:
         return _join(self._operator, *[operand._evaluated(shape, layout, device) for operand in self._operands])
+
+    def _as_indices(self, shape: Shape, layout: Layout, device: torch.device) -> tuple[Tensor, Mask | None] | None:
+        if self._operator == "&":
+            for operand, other in (self._operands, self._operands[::-1]):
+                if (found := operand._as_indices(shape, layout, device)) is not None:
+                    indices, rest = found
+                    return indices, other if rest is None else _apply("&", rest, other)
+        return None
 
 
 def _apply(operator: str, *operands: Mask) -> Mask:

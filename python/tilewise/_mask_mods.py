@@ -80,7 +80,7 @@ class FlexMask(FunctionMask):
 
     def _check(self, whole: _Entry, layout: Layout, device: torch.device) -> None:
         needed = whole.queries.stop, whole.keys.stop
-        may_be_longer = bool(layout.cu_seqlens or layout.offsets)
+        may_be_longer = bool(layout.cu_seqlens or layout.offsets or layout.is_cached)
         if any(
             own < need or (own > need and not may_be_longer) for own, need in zip(self.lengths, needed, strict=True)
         ):
@@ -194,7 +194,9 @@ def _evaluate_entry(mask: FunctionMask, entry: _Entry, bitmaps: _bit_tiles.Bitma
 )
 @torch.no_grad()
 def _evaluate(mask: FunctionMask, shape: Shape, layout: Layout, device: torch.device) -> Mask:
-    layout = layout.on_cpu()
+    # Which pages and indices are valid depends on the mask, so the call itself checks those.
+    table = None if layout.page_table is None else torch.zeros((), dtype=torch.int32).expand(layout.page_table.shape)
+    layout = layout._replace(page_table=None, kv_indices=None).on_cpu()._replace(page_table=table)
     _core.HostMask(None, shape, layout).check()
     q_offset, k_offset = layout.offsets or (0, 0)
 
@@ -202,8 +204,8 @@ def _evaluate(mask: FunctionMask, shape: Shape, layout: Layout, device: torch.de
         return _Entry(batch, head, range(q_offset, q_offset + lengths[0]), range(k_offset, k_offset + lengths[1]))
 
     # The lengths of each sequence that has scores.
-    if layout.cu_seqlens:
-        sequences = len(layout.cu_seqlens[0]) - 1
+    if layout.cu_seqlens or layout.is_cached:
+        sequences = layout.sequences(shape)
         lengths = {span.sequence or 0: span.lengths for span in layout.spans(shape)}
         longest = max((q for q, _ in lengths.values()), default=0), max((k for _, k in lengths.values()), default=0)
     else:
@@ -219,7 +221,9 @@ def _evaluate(mask: FunctionMask, shape: Shape, layout: Layout, device: torch.de
         lengths = lengths if by_batch else {first: longest}
 
     entries = sequences if by_batch else 1, shape.heads if by_head else 1
-    codes = torch.full((*entries, *map(_bit_tiles.count, longest)), HIDDEN, dtype=torch.int32, device=device)
+    # Over a cache the key axis bounds every length, also that of a sequence without queries.
+    room = longest[0] if layout.cu_seqlens else shape.queries, shape.keys if layout.is_cached else longest[1]
+    codes = torch.full((*entries, *map(_bit_tiles.count, room)), HIDDEN, dtype=torch.int32, device=device)
     bitmaps = _bit_tiles.Bitmaps(device)
     for batch, head in itertools.product(lengths, range(entries[1])):
         found = _evaluate_entry(mask, entry_of(batch, head, lengths[batch]), bitmaps, device)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from tilewise.backends import native
 
+_MAGNITUDE_BITS, _BITS_OF_INFINITY = 0x7FFF_FFFF, 0x7F80_0000  # of a float32
+
 
 class Stays(NamedTuple):
     """Key j is chosen at positions [begin[..., j], end[..., j]), which is empty if it never is."""
@@ -19,12 +21,31 @@ class Stays(NamedTuple):
     end: Tensor
     rank: Tensor  # from 0; the keys of earlier runs come first
 
+    def as_ranges(self, shift: Tensor | int, rows: Tensor | int) -> Tensor:
+        """[..., 2]: where each key's rows end and begin, as in column ranges. Position j is row j + shift."""
+        bounds = (torch.stack([self.end, self.begin]) + shift).clamp_(min=0).clamp_(max=rows)
+        return (bounds * (bounds[0] > bounds[1])).movedim(0, -1)
+
 
 def best_first(scores: Tensor) -> Tensor:
     """The positions along the last dim, by rank. Ties go to the lower one, and NaN counts as +inf."""
     # A GPU sorts by bits, which would tell apart the signs of NaN and of zero.
     plain = scores.nan_to_num(math.inf, math.inf, -math.inf).add_(0.0).contiguous()
     return plain.sort(dim=-1, descending=True, stable=True).indices
+
+
+def best_before(scores: Tensor, k: int, ends: Tensor) -> Tensor:
+    """The positions of the k best of those below `ends`, in any order, and -1 for each that is lacking.
+
+    `topk` is several times faster than a sort, but breaks ties at will. So it gets integers that never tie: the score
+    in the high half and the position in the low one. The scores must therefore fit float32.
+    """
+    position = torch.arange(scores.shape[2], device=scores.device)
+    bits = torch.where(position < ends, scores.float(), -math.inf)
+    bits = bits.nan_to_num_(math.inf, math.inf, -math.inf).view(torch.int32)
+    demerits = torch.addcmul(position, bits & _MAGNITUDE_BITS, bits.sign(), value=-(1 << 32))
+    least, positions = demerits.topk(k, largest=False, sorted=False)
+    return positions.masked_fill_(least >= _BITS_OF_INFINITY << 32, -1)
 
 
 def select(scores: Tensor, k: int, causal: bool, runs: Tensor | None) -> Stays:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, overload
 
+import torch
 from torch import Tensor
 
 from tilewise._arguments import require_bool, require_like, require_number, wrong_type
@@ -256,6 +257,11 @@ def _require_inputs(
         mask = require_mask("mask", mask)
         layout = mask._layout_for(layout)
     q, k, v = require_tokens("q", q, layout), require_tokens("k", k, layout), require_tokens("v", v, layout)
+    if isinstance(mask, Deferred) and layout.is_cached and layout.kv_indices is None:
+        # The order of a list, and whether there is one, depend on the batch, and so would the last bits.
+        is_free = not (deterministic or torch.are_deterministic_algorithms_enabled())
+        if is_free and (listed := mask._as_indices(Shape.of(q, k, layout), layout, q.device)) is not None:
+            layout, mask = Layout(*layout[:4], listed[0]), listed[1]
     if mask is not None and (mask._pins or isinstance(mask, Deferred)):
         mask = mask._evaluated(Shape.of(q, k, layout), layout, q.device)
     return Inputs(q, k, v, mask, layout, scale, deterministic, backend, require_terms(q, layout, *terms))

@@ -132,6 +132,8 @@ def top_k(scores: Tensor, k: int, causal: bool = True, documents: Tensor | None 
     It is confined to each packed sequence, and to each run of equal ids in `documents`, integers [B|1, Sk]; a query
     then sees only the run that holds its key at d = 0. The choice has no gradient: to train the scores, also pass
     them as `bias=scores[:, :, None]`.
+
+    Over a cache, scores and documents have a batch entry for each sequence, and may hold anything past its length.
     """
     if not require_tensor("top_k: scores", scores).is_floating_point() or scores.dtype.itemsize == 1:
         raise wrong_type("top_k: scores", scores, "float32, bfloat16, float16 or float64")
@@ -152,8 +154,8 @@ def from_function(f: MaskMod) -> Mask:
     """f(b, h, i, j), a FlexAttention `mask_mod`: it takes four scalar tensors, runs under vmap and returns a bool.
 
     Each call evaluates it at every position, in pieces, and waits for the GPU; `plan` does that once for many calls.
-    Packed, b is the sequence and i and j are its own positions; with offsets they are global. `torch.compile` cannot
-    trace the evaluation, so with fullgraph=True pass a plan made outside.
+    Packed or over a cache, b is the sequence and i and j are its own positions, each from 0; with offsets they are
+    global. `torch.compile` cannot trace the evaluation, so with fullgraph=True pass a plan made outside.
     """
     if not callable(f):
         raise wrong_type("from_function: f", f, "a function of (b, h, i, j)")

@@ -11,6 +11,7 @@ from torch.nn.functional import linear, softplus
 from tilewise._arguments import require_count, require_like, require_tensor, wrong_type
 from tilewise._call import dtype_of_sums
 from tilewise._selection import best_first
+from tilewise.caches import append_kv
 from tilewise.functional import attention
 from tilewise.masks import top_k
 
@@ -111,6 +112,9 @@ class DynamicMaskAttention(torch.nn.Module):
         documents: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         cache: DynamicMaskCache | None = None,
+        scores: Tensor | None = None,
+        kv_lengths: Tensor | None = None,
+        page_table: Tensor | None = None,
         scale: float | None = None,
         softcap: float | None = None,
         sinks: Tensor | None = None,
@@ -122,10 +126,17 @@ class DynamicMaskAttention(torch.nn.Module):
         Args:
             keep: bool [B, Sk], False at padding, which then takes none of the budget.
             documents: integers [B|1, Sk]. Each run of equal ids is attended to as if it were alone.
-            cu_seqlens: of both queries and keys, for packed sequences.
+            cu_seqlens: of both queries and keys, for packed sequences. With `kv_lengths`, of the queries alone.
             cache: holds the earlier tokens, and takes in these. q, k, v and `keep` then cover only the new ones.
+            scores: [B, Hkv, Sk] in place of `self.scores(v)`. With `kv_lengths` or `page_table`, k and v are caches,
+                and these are the scores that `append` has stored.
         """
-        scores = self.scores(v)
+        is_cached = kv_lengths is not None or page_table is not None
+        if cache is not None and (is_cached or scores is not None):
+            raise ValueError("cache is given with scores, kv_lengths or page_table; expected one kind of cache")
+        if is_cached and scores is None:
+            raise ValueError("scores is None with kv_lengths or page_table; expected the tensor that `append` fills")
+        scores = self.scores(v) if scores is None else self._require_scores(scores)
         if keep is not None:
             require_like("keep", keep, (len(scores), scores.shape[2]), torch.bool, scores.device)
             scores = scores.masked_fill(~keep[:, None], -math.inf)
@@ -143,7 +154,9 @@ class DynamicMaskAttention(torch.nn.Module):
             softcap=softcap,
             sinks=sinks,
             cu_seqlens_q=cu_seqlens,
-            cu_seqlens_k=cu_seqlens,
+            cu_seqlens_k=None if is_cached else cu_seqlens,
+            kv_lengths=kv_lengths,
+            page_table=page_table,
             deterministic=deterministic,
             backend=backend,
         )
@@ -151,6 +164,33 @@ class DynamicMaskAttention(torch.nn.Module):
             cache._keep_best(k, v, scores, self.budget)
             cache.length += new_tokens
         return out
+
+    def append(
+        self,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        scores: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kv_lengths: Tensor,
+        page_table: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+    ) -> None:
+        """`append_kv`, which also writes the new tokens' scores to float32 [B, Hkv, longest length], never paged."""
+        with torch.no_grad():
+            new = self.scores(v)
+        sequences = require_tensor("kv_lengths", kv_lengths).numel()
+        shape = sequences, self.kv_heads, self._require_scores(scores).shape[2]
+        require_like("scores", scores, shape, new.dtype, new.device)
+        append_kv(k_cache, v_cache, k, v, kv_lengths, page_table, cu_seqlens)
+        # As keys of head dim 1, with values that are the same tensor.
+        held, new = scores.mT[..., None], (new if v.dim() == 4 else new[0]).mT[..., None]
+        append_kv(held, held, new, new, kv_lengths, cu_seqlens=cu_seqlens)
+
+    def _require_scores(self, scores: Tensor) -> Tensor:
+        if require_tensor("scores", scores).dim() != 3 or scores.shape[1] != self.kv_heads:
+            raise ValueError(f"scores has shape {list(scores.shape)}; expected [B, {self.kv_heads}, Sk]")
+        return scores
 
 
 def _check_decoding(cache: object, q: Tensor, k: Tensor, v: Tensor, is_packed: bool) -> None:

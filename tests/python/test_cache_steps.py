@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support.caches import NO_TERMS, Cache
+from support.caches import NO_TERMS, Cache, captured
 from support.known_masks import Masks
 from support.targets import CPU, NATIVE, Inputs, Size, on
 from support.term_oracle import assert_outputs_accurate
@@ -36,22 +36,6 @@ def test_decode_equals_prefill(target, kind, page_size):
     assert_outputs_accurate(
         TermResults(torch.cat(outs, 1).cpu(), torch.cat(lses, 2).cpu()), inputs, NO_TERMS, masks, known
     )
-
-
-def captured(target, step):
-    """A function that repeats `step`: on a GPU by replaying a graph, which no wait for the GPU would survive."""
-    if target.device == "cpu":
-        return step
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        outputs = step()
-
-    def replay():
-        graph.replay()
-        return outputs
-
-    return replay
 
 
 class Step:

@@ -63,6 +63,25 @@ def test_decoding_gives_what_prefill_gave(target, cuts):
     assert_close(torch.cat(outs, 1), layer(q, k, v, keep=keep))
 
 
+@pytest.mark.parametrize("packed", [False, True], ids=["batched", "packed"])
+@on(*NATIVE)
+@torch.no_grad()
+def test_decoding_from_pages_gives_what_prefill_gave(target, packed):
+    layer, q, k, v = layer_and_inputs(target)
+    v = v[:, torch.arange(60) % 7]
+    k_cache, v_cache = k.new_full((2, 8, 16, *k.shape[2:]), math.nan)
+    scores = k.new_full((2, 2, 64), math.nan, dtype=torch.float32)
+    table, outs = torch.tensor([[5, 0, 7, 2], [1, 6, 3, 4]], device=target.device), []
+    for begin, end in itertools.pairwise([0, 25, 26, 30, *range(50, 61)]):
+        new = [x[:, begin:end].flatten(0, int(packed)) for x in (q, k, v)]
+        starts = torch.arange(3, device=target.device) * (end - begin) if packed else None
+        lengths = torch.full((2,), begin, device=target.device)
+        layer.append(k_cache, v_cache, scores, *new[1:], lengths, table, starts)
+        layout = {"kv_lengths": lengths + (end - begin), "page_table": table, "cu_seqlens": starts}
+        outs.append(layer(new[0], k_cache, v_cache, scores=scores, **layout).view_as(q[:, begin:end]))
+    assert_close(torch.cat(outs, 1), layer(q, k, v))
+
+
 @on(CPU)
 def test_padding_documents_and_packing_leave_a_sequence_as_if_alone(target):
     layer, q, k, v = layer_and_inputs(target)
@@ -99,6 +118,9 @@ def test_bad_arguments_leave_the_cache_as_it_was(target):
         ({"q": q[..., :5]}, ValueError, "k has shape"),
         ({"keep": torch.ones(2, 60)}, TypeError, "keep has dtype torch.float32; expected torch.bool"),
         ({"documents": torch.ones(2, 60).int()}, ValueError, "cache is given with documents"),
+        ({"kv_lengths": torch.tensor([5, 5])}, ValueError, "expected one kind of cache"),
+        ({"kv_lengths": torch.tensor([5, 5]), "cache": None}, ValueError, "scores is None with kv_lengths"),
+        ({"scores": torch.ones(2, 60), "cache": None}, ValueError, r"scores has shape \[2, 60\]; expected \[B, 2"),
         ({"cache": {}}, TypeError, "cache is of type dict"),
     ]:
         with pytest.raises(error, match=message):

@@ -10,27 +10,12 @@ from support.layouts import PackedMasks, Packing, SlicedMasks
 from support.oracle import assert_accurate, check
 from support.targets import CPU, NATIVE, Size, differentiate, on, tokens_of
 from support.terms import usual_dim
-from support.top_k import known_top_k, random_documents, random_scores
+from support.top_k import SCORES, known_top_k, random_documents, random_scores
 
 import tilewise as tw
 
 pytestmark = pytest.mark.any_family
 either_way = pytest.mark.parametrize("causal", [True, False], ids=["causal", "all_keys"])
-
-SCORES = {
-    "random": lambda s: s,
-    "ties": lambda s: s.round(),  # and zeros of both signs
-    "equal": torch.zeros_like,
-    "rising": lambda s: s.abs().cumsum(2),
-    "falling": lambda s: -s.abs().cumsum(2),
-    "mostly_minus_inf": lambda s: s.masked_fill(s < 1, -math.inf),
-    "nan_and_inf": lambda s: (
-        s.masked_fill(s > 1.5, math.nan).masked_fill(s < -2, -math.nan).masked_fill(s.abs() < 0.1, math.inf)
-    ),
-    "bfloat16": lambda s: s.bfloat16(),
-    "float64": lambda s: 1 + s.double() * 1e-12,
-    "strided": lambda s: s.mT.contiguous().mT,
-}
 
 
 def assert_chooses(known, size):

@@ -38,6 +38,22 @@ def moved(x, device):
     return x.to(device) if isinstance(x, Tensor | tw.Mask) else x
 
 
+def captured(target, step):
+    """A function that repeats `step`: on a GPU by replaying a graph, which no wait for the GPU would survive."""
+    if target.device == "cpu":
+        return step
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = step()
+
+    def replay():
+        graph.replay()
+        return outputs
+
+    return replay
+
+
 @dataclass
 class Call:
     q: Tensor

@@ -7,6 +7,21 @@ import torch
 import tilewise as tw
 from support.known_masks import Known, Masks
 
+SCORES = {
+    "random": lambda s: s,
+    "ties": lambda s: s.round(),  # and zeros of both signs
+    "equal": torch.zeros_like,
+    "rising": lambda s: s.abs().cumsum(2),
+    "falling": lambda s: -s.abs().cumsum(2),
+    "mostly_minus_inf": lambda s: s.masked_fill(s < 1, -math.inf),
+    "nan_and_inf": lambda s: (
+        s.masked_fill(s > 1.5, math.nan).masked_fill(s < -2, -math.nan).masked_fill(s.abs() < 0.1, math.inf)
+    ),
+    "bfloat16": lambda s: s.bfloat16(),
+    "float64": lambda s: 1 + s.double() * 1e-12,
+    "strided": lambda s: s.mT.contiguous().mT,
+}
+
 
 def random_scores(masks: Masks, entries, batch=None):
     size = masks.per_token
@@ -29,8 +44,12 @@ def known_top_k(masks: Masks, scores, k, causal=True, documents=None) -> Known:
         rivals = ((masks.d >= 0) | (not causal)) & masks.same_sequence
     if documents is not None:
         run = torch.cat([documents[:, :1] * 0, (documents.diff() != 0).cumsum(1)], 1)
+        if "kv_lengths" in masks.layout:
+            own_run = run.gather(1, (masks.d + masks.j)[:, 0, :, 0].clamp(0, len(tokens) - 1))[:, None, :, None]
+        else:
+            own_run = run[:, None, own.clamp(min=0)]
         has_own_key = True if "q_offset" in masks.layout else (masks.d + masks.j)[..., :1] >= 0
-        rivals = rivals & (run[:, None, own.clamp(min=0)] == run[:, None, None]) & has_own_key
+        rivals = rivals & (own_run == run[:, None, None]) & has_own_key
     rivals = rivals & (scores != -math.inf)[:, :, None]
 
     def ranked(row):
