@@ -62,6 +62,12 @@ def attend(
 ) -> Tensor | tuple[Tensor, Tensor] | None:
     """See _shortcut.py."""
 
+def append_kv(
+    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, layout: Layout, stream: int, threads: int, /
+) -> None: ...
+def check_append(k_cache: Tensor, k: Tensor, layout: Layout, /) -> None:
+    """That each new token has a slot. The layout is on the CPU; of the other two only the shapes matter."""
+
 def find_evictions(k: int, arrays: dict[str, Tensor], stream: int, threads: int, /) -> None: ...
 def chunk_steps(
     steps: list[str], sizes: tuple[int, ...], arrays: dict[str, Tensor], stream: int, threads: int, /

@@ -4,9 +4,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tilewise._arguments import require_tensor
+from tilewise import _core
+from tilewise._arguments import checks_gpu_indices, require_tensor
 from tilewise._layout import Layout, require_page_table
+from tilewise._operators import stored
 from tilewise._tracing import is_tracing
+from tilewise.backends.native import resources
 
 
 def append_kv(
@@ -72,11 +75,20 @@ def _append(
     cu_seqlens: Tensor | None,
 ) -> None:
     layout = Layout(() if cu_seqlens is None else (cu_seqlens,), (), kv_lengths, page_table)
-    _append_by_indexing(k_cache, v_cache, k, v, layout.on_cpu())
+    if k_cache.is_neg() or v_cache.is_neg():
+        raise ValueError("k_cache or v_cache is a negated view, such as z.conj().imag; expected ordinary tensors")
+    if k_cache.is_cuda and checks_gpu_indices():
+        _core.check_append(k_cache, k, layout.on_cpu())
+    try:
+        _core.append_kv(k_cache, v_cache, stored(k), stored(v), layout, *resources(k_cache))
+    except _core.UnsupportedError:  # the device has no kernels, but the shapes have been checked
+        if not k_cache.is_meta:
+            _append_by_indexing(k_cache, v_cache, k, v, layout.on_cpu())
 
 
 def _append_by_indexing(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, layout: Layout) -> None:
-    """The layout is on the CPU, and has been checked."""
+    """The layout is on the CPU."""
+    _core.check_append(k_cache, k, layout)
     assert layout.kv_lengths is not None
     page_size, table = k_cache.shape[1], layout.page_table
     ends = layout.cu_seqlens[0].tolist() if layout.cu_seqlens else None

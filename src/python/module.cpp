@@ -13,6 +13,7 @@
 #include "python/convert.h"
 #include "python/running.h"
 #include "python/shortcut.h"
+#include "tilewise/cache.h"
 #include "tilewise/survey.h"
 
 namespace nb = nanobind;
@@ -67,6 +68,27 @@ nb::tuple run_plan(const Problem& problem, nb::handle like, std::uintptr_t strea
   run_unlocked([&] { analysis = plan(problem, storage.resources).analysis().value(); });
   const auto [forward, backward] = analysis.tiles;
   return nb::make_tuple(storage.tensor, nb::make_tuple(forward.queries, forward.keys, backward.queries, backward.keys));
+}
+
+Cache to_cache(const nb::tuple& layout) { return to_layout(layout).cache.value_or(Cache{}); }
+
+void run_append(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v, const nb::tuple& layout,
+                std::uintptr_t stream, int threads) {
+  const std::array tensors{to_tensor("k_cache", k_cache), to_tensor("v_cache", v_cache), to_tensor("k", k),
+                           to_tensor("v", v)};
+  const Cache cache = to_cache(layout);
+  run_unlocked(
+      [&] { append_kv(tensors[0], tensors[1], tensors[2], tensors[3], cache, resources_of(stream, threads)); });
+}
+
+void check_append_values(nb::handle k_cache, nb::handle k, const nb::tuple& layout) {
+  const Tensor room = to_tensor("k_cache", k_cache);
+  const Tensor tokens = to_tensor("k", k);
+  if (room.rank != 4 || tokens.rank != 4) return;  // append_kv reports that
+  const auto size = [](const Tensor& tensor, int axis) { return static_cast<int>(tensor.shape.at(axis)); };
+  check_append(
+      to_cache(layout),
+      {.batch = size(tokens, 0), .queries = size(tokens, 1), .pages = size(room, 0), .page_size = size(room, 1)});
 }
 
 // A mask without a call, with its tensors on the CPU.
@@ -149,6 +171,8 @@ void define(nb::module_& module) {
       .def("density", &HostMask::density)
       .def("tiles", &HostMask::tiles);
 
+  module.def("append_kv", run_append);
+  module.def("check_append", check_append_values);
   define_choosing(module);
   define_shortcut(module);
   // os.environ takes a microsecond to find that a name is absent.

@@ -2,23 +2,10 @@
 
 import pytest
 import torch
+from support.arguments import bools, cases, ints
 from support.targets import CUDA, on
 
 import tilewise as tw
-
-
-def ints(*values):
-    return torch.tensor(values)
-
-
-def bools(*shape):
-    return torch.ones(shape, dtype=torch.bool)
-
-
-def cases(*rows):
-    """Each row is what to try, the error, and a part of its message."""
-    return pytest.mark.parametrize(("bad", "error", "message"), rows, ids=[row[2].replace("\\", "") for row in rows])
-
 
 # Two sequences: 2 queries on 3 keys, and 3 on 4.
 PACKED = {

@@ -1,13 +1,11 @@
 """No call waits for the GPU, so index values that live there are clamped and not checked."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 from support.known_masks import KINDS, Masks, known_mask
 from support.layouts import PackedMasks, Packing
 from support.oracle import assert_accurate
-from support.targets import CUDA, Size, differentiate, on
+from support.targets import CUDA, Size, differentiate, no_waiting, on
 from support.term_oracle import assert_terms_accurate
 from support.terms import random_terms, run_terms
 from support.visibility import assert_sees
@@ -40,15 +38,6 @@ def step(target, inputs, mask, planned):
 
 def packed_step(target, inputs, known, planned):
     return target.given(**known.layout).run(inputs, (known.planned(inputs) if planned else known).mask)
-
-
-@contextmanager
-def no_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @each_kind

@@ -1,5 +1,6 @@
 """The back ends under test, and inputs for them."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -122,3 +123,12 @@ def cases(*targets):
 def on(*targets):
     """Runs a test on these targets in place of the `target` fixture's own."""
     return pytest.mark.parametrize("target", cases(*targets), indirect=True)
+
+
+@contextmanager
+def no_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
