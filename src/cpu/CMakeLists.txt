@@ -1,5 +1,6 @@
 target_sources(tilewise PRIVATE
-  backend.cpp backward.cpp bias_sum.cpp dq_sum.cpp forward.cpp isa.cpp term_gradients.cpp tile_mask.cpp tile_terms.cpp)
+  backend.cpp backward.cpp bias_sum.cpp dq_sum.cpp forward.cpp isa.cpp products.cpp splits.cpp term_gradients.cpp
+  tile_mask.cpp tile_terms.cpp visits.cpp)
 # The two passes give their helpers the same names.
 set_source_files_properties(forward.cpp TARGET_DIRECTORY tilewise PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 

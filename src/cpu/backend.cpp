@@ -20,9 +20,11 @@ class CpuBackend final : public Backend {
     if (problem.dtype() == DType::float64) {
       return concat("q has dtype ", problem.dtype(), "; the CPU kernels take float32, bfloat16 and float16");
     }
-    if (const int dim = max(shape.head_dim, shape.value_dim); dim > kMaxHeadDim) {
-      return concat(dim == shape.head_dim ? "q" : "v", " has head dim ", dim, "; the CPU kernels take at most ",
-                    kMaxHeadDim);
+    if (shape.head_dim > kMaxHeadDim) {
+      return concat("q has head dim ", shape.head_dim, "; the CPU kernels take at most ", kMaxHeadDim);
+    }
+    if (shape.value_dim > kMaxValueDim) {
+      return concat("v has head dim ", shape.value_dim, "; the CPU kernels take at most ", kMaxValueDim);
     }
     return std::nullopt;
   }

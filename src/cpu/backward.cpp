@@ -97,6 +97,8 @@ class KeyStrip {
         kv_head_(task.head),
         strip_(strip.tile),
         keys_(tile_span(strip_, slice_.keys)),
+        key_list_(keys_),
+        narrow_(RowCut(problem_, slice_).is_narrow(kernels)),
         first_unfinished_(workspace.dq.first_unfinished(slice_, kv_head_)) {}
 
   void run() {
@@ -160,8 +162,8 @@ class KeyStrip {
     const float log2_limit = kinds.skips ? terms_.log2_negligible(slice, queries.end - 1) : 0;
     if (term_gradients.by_token()) of_queries_ = of_keys_ = {};
 
-    const TileMask mask(plan_, slice, {queries, keys_}, partial);
-    const TileTerms tile_terms(terms_, kernels_, slice, {queries, keys_}, TileTerms::Lanes::keys, scratch_.bias);
+    const TileMask mask(plan_, {slice, 1, queries}, key_list_, partial);
+    const TileTerms tile_terms(terms_, kernels_, {slice, 1, queries}, key_list_, TileTerms::Lanes::keys, scratch_.bias);
     const Matrix all_d_scores = scratch_.d_scores.rows_in({0, q.rows}).columns_in(all_keys());
     if (partial || kinds.skips) clear(all_d_scores, kernels_.panel);  // for what panels skip
     Interval kept{0, 0};                                              // holds the panels that are not skipped
@@ -170,7 +172,7 @@ class KeyStrip {
       if (length_of(seeing) == 0) return;
       const PanelTerms terms = tile_terms.panel(seeing, panel);
       const Matrix weights = scratch_.weights.rows_in(seeing).columns_in({0, length_of(panel)});
-      kernels_.multiply(weights, q.rows_in(seeing), scratch_.k_t.columns_in(panel));
+      find_scores(weights, q.rows_in(seeing), panel);
       if (kinds.changes_scores()) kernels_.apply_terms(weights, terms, scratch_.cap_slopes);
       mask.hide_in_key_panel(kernels_, weights, seeing, panel);
       if (kinds.skips && kernels_.negligible(weights, rows + seeing.begin, scale_.rate, log2_limit)) return;
@@ -194,6 +196,16 @@ class KeyStrip {
     term_gradients.append_to_dq(dq, of_queries_);
     term_gradients.add(slice, keys_, of_keys_);
     workspace_.dq.add(kernels_, slice, {first_unfinished_, strip_}, tile, dq);
+  }
+
+  // They must round as in the forward pass: beside a huge pivot, one bit would change a weight beyond measure.
+  void find_scores(const Matrix& scores, const Matrix& q, Interval keys) const {
+    if (narrow_) {
+      clear(scores, kernels_.panel);
+      kernels_.dot_tokens(scores.transposed(), Addresses().of_rows(scratch_.k.rows_in(keys)), q);
+    } else {
+      kernels_.multiply(scores, q, scratch_.k_t.columns_in(keys));
+    }
   }
 
   // Turns the gradient of a panel's scores into that of its products, without the scale. On the way it passes the
@@ -229,6 +241,8 @@ class KeyStrip {
   const mask::Slice slice_;  // of the first head in the group
   const int kv_head_, strip_;
   const Interval keys_;
+  const KeyList key_list_;
+  const bool narrow_;
   const int first_unfinished_;
   TokenSums of_queries_, of_keys_;  // of the tile at hand
 };
@@ -245,12 +259,12 @@ void for_each_query_tile(const Shape& shape, const mask::TileMap& tiles, int thr
 }  // namespace
 
 void reserve_backward(const Call& call, const mask::Plan& plan, int threads, Arena& workspace) {
-  Workspace{call, Terms(call), plan, threads, workspace};
+  Workspace{call, Terms(call, plan), plan, threads, workspace};
 }
 
 void run_backward(const Call& call, const mask::Plan& plan, const Kernels& kernels, int threads, Arena& arena) {
   const Shape& shape = call.problem.shape();
-  const Terms terms(call);
+  const Terms terms(call, plan);
   const Workspace workspace(call, terms, plan, threads, arena);
 
   workspace.dq.reset_strips();

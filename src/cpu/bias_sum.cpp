@@ -50,15 +50,16 @@ void BiasSum::take_turn(int batch, int kv_head, int id, i64 step, Act act) const
 void BiasSum::add(mask::Slice slice, int strip, int tile, const Matrix& term) const {
   const i64 entries = gradient_.shape[1];
   const i64 entry = (gradient_.shape[0] == 1 ? 0 : slice.batch) * entries + slice.head * entries / shape_.heads;
-  float* corner = sums_ + (entry * shape_.queries + slice.first_query + tile * kTile) * shape_.keys + slice.first_key +
-                  strip * kTile;
+  const i64 stride = gradient_.shape[3];
+  float* corner =
+      sums_ + (entry * shape_.queries + slice.first_query + tile * kTile) * stride + slice.first_key + strip * kTile;
   const int tiles = plan_.tiles.tiles_in(slice);
   const i64 step = i64{slice.head % shape_.group()} * tiles + tiles - 1 - tile;
   const int id = plan_.tiles.sequences.first_tile_id(slice, plan_.tiles.owned) + strip;
   // Not by whole vectors, which would reach into another strip's keys.
   take_turn(slice.batch, slice.head / shape_.group(), id, step, [&] {
     for (int row = 0; row < term.rows; ++row) {
-      float* sums = corner + i64{row} * shape_.keys;
+      float* sums = corner + row * stride;
       std::transform(sums, sums + term.columns, term.at(row), sums, std::plus{});
     }
   });

@@ -1,193 +1,213 @@
-// The forward pass. A task owns one tile of queries, which lie along the SIMD lanes, and streams keys past them. Each
-// panel of queries goes from scores to output while it is in the first-level cache.
+// The forward pass. A task owns up to a tile of rows, whose scores lie along the SIMD lanes, and streams keys past
+// them. Each panel of rows goes from scores to output while it is in the first-level cache.
 #include <atomic>
 #include <limits>
-#include <utility>
 
 #include "cpu/passes.h"
+#include "cpu/products.h"
 #include "cpu/scale.h"
 #include "cpu/schedule.h"
+#include "cpu/splits.h"
 #include "cpu/tile_mask.h"
 #include "cpu/tile_terms.h"
-#include "cpu/tiles.h"
+#include "cpu/visits.h"
 
 namespace tilewise::cpu {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// A name that ends in _t has a token in each column.
+// Under a threshold, all parts of a split test against this many visits: the first tile, and the last two, since the
+// very last may be nearly empty.
+constexpr int kLikelyVisits = 3;
+
 struct Scratch {
   Scratch(const Shape& shape, scores::Kinds kinds, Arena& arena)
-      : q_t(take_matrix(arena, shape.head_dim, kTile)),
-        out_t(take_matrix(arena, shape.value_dim, kTile)),
-        k(take_matrix(arena, kTile, shape.head_dim)),
-        v(take_matrix(arena, kTile, shape.value_dim)),
+      : products(shape, arena),
         scores(take_matrix(arena, kTile, kMaxPanel)),
         bias(TileTerms::take_room(arena, kinds)),
-        softmaxes(arena.take<RunningSoftmax>(kTile / kMinPanel)) {}
+        own(take_softmax(arena)),
+        known(take_softmax(arena)) {}
 
-  Matrix q_t, out_t, k, v, scores, bias;
-  RunningSoftmax* softmaxes;  // one for each panel
+  static RunningSoftmax take_softmax(Arena& arena) {
+    return {arena.take<float>(kTile), arena.take<float>(kTile), arena.take<float>(kTile)};
+  }
+
+  Products::Room products;
+  Matrix scores, bias;
+  RunningSoftmax own, known;
+};
+
+// What all tasks share.
+struct ForwardPass {
+  const Call& call;
+  const Terms& terms;
+  const mask::Plan& plan;
+  const Kernels& kernels;
+  std::atomic<std::int64_t> tested = 0, skipped = 0;
 };
 
 class QueryStrip {
  public:
-  QueryStrip(const Call& call, const Terms& terms, const mask::Plan& plan, const Kernels& kernels,
-             const mask::PlacedTile& strip, const Scratch& scratch)
-      : problem_(call.problem),
-        outputs_(call.outputs),
-        terms_(terms),
-        plan_(plan),
-        kernels_(kernels),
+  QueryStrip(ForwardPass& pass, const Rows& rows, const Scratch& scratch)
+      : pass_(pass),
+        terms_(pass.terms),
+        kernels_(pass.kernels),
         scratch_(scratch),
-        scale_(problem_.scale(), terms.kinds),
-        slice_(strip.slice),
-        strip_(strip.tile),
-        queries_(tile_span(strip_, slice_.queries)) {}
+        scale_(pass.call.problem.scale(), terms_.kinds),
+        rows_(rows),
+        visits_(pass.plan, rows, terms_.kinds.skips ? Visits::Order::likely_first : Visits::Order::rising),
+        products_(pass.call.problem, pass.plan.tiles.sequences, kernels_, rows, scale_.sign, scratch.products) {
+    reset(scratch_.own);
+  }
 
-  TileCounts run() {
-    start();
-    if (terms_.kinds.skips) {
-      attend_likely_tiles_first();
+  // Does all the work, or leaves most of it to `splits`.
+  void run(Splits& splits) {
+    const Interval later{terms_.kinds.skips ? kLikelyVisits : 0, Splits::may_split(rows_) ? visits_.count() : 0};
+    if (Splits::parts_for(length_of(later)) == 1) {
+      finish(attend(Visits::kAll));
     } else {
-      mask::for_each_tile(plan_, slice_, strip_, [&](int tile, bool partial) { attend(tile, partial); });
+      splits.add(rows_, later, attend({0, later.begin}));
     }
-    finish();
-    return counts_;
+  }
+
+  void run_part(Split& split, int part) {
+    is_part_ = true;
+    reset(scratch_.known);
+    std::copy_n(split.known_maximum, rows_.count(), scratch_.known.maximum);
+    std::copy_n(split.known_sum, rows_.count(), scratch_.known.sum);
+    if (split.add(part, attend(split.ranks_of(part)), scale_.rate)) finish(split.total);
   }
 
  private:
-  Interval all_queries() const { return {0, length_of(queries_)}; }
-  Tokens own_tokens(const Tensor& tensor) const { return queries_of(tensor, slice_, queries_.begin); }
-
-  template <class Visit>
-  void for_each_panel(Visit visit) const {
-    RunningSoftmax* softmax = scratch_.softmaxes;
-    for_each_part(length_of(queries_), kernels_.panel, [&](Interval panel) { visit(panel, *softmax++); });
+  void reset(const RunningSoftmax& softmax) const {
+    std::fill_n(softmax.maximum, round_up(rows_.count(), kMaxPanel), -kInfinity);
+    std::fill_n(softmax.sum, round_up(rows_.count(), kMaxPanel), 0.0F);
   }
 
-  void start() const {
-    kernels_.load_transposed(scratch_.q_t.columns_in(all_queries()), own_tokens(problem_.q()), scale_.sign);
-    clear(scratch_.out_t.columns_in(all_queries()), kernels_.panel);
-    for_each_panel([](Interval, RunningSoftmax& softmax) {
-      std::ranges::fill(softmax.maximum, -kInfinity);
-      std::ranges::fill(softmax.sum, 0.0F);
-    });
+  RowSums attend(Interval ranks) {
+    visits_.for_each(ranks, [&](KeyList keys, bool partial) { attend_tile(keys, partial); });
+    if (counts_.softmax_tested > 0) {
+      pass_.tested += counts_.softmax_tested;
+      pass_.skipped += counts_.softmax_skipped;
+    }
+    return {products_.output(), scratch_.own.maximum, scratch_.own.sum};
   }
 
-  // The sooner a row meets its large weights, the more it can skip. Models give them to the first keys and the latest.
-  void attend_likely_tiles_first() {
-    if (plan_.tiles.tiles_in(slice_) == 0) return;
-    const mask::Cover first = cover_of(plan_, slice_, strip_, 0);
-    if (first.some_visible) attend(0, first.some_hidden);
-    for_each_tile_falling(plan_, slice_, strip_, [&](int tile, bool partial) {
-      if (tile != 0) attend(tile, partial);
-    });
-  }
+  void attend_tile(KeyList& keys, bool partial) {
+    TileMask mask(pass_.plan, rows_, keys, partial);
+    // Many queries seldom all miss a key, and read a bias faster from consecutive ones.
+    if (length_of(rows_.queries) <= kFewQueries) mask.drop_unseen(keys);
+    if (keys.count == 0) return;
 
-  void attend(int tile, bool partial) {
-    const Interval keys = tile_span(tile, slice_.keys);
-    const int kv_head = slice_.head / problem_.shape().group();
-    const Matrix k = scratch_.k.rows_in({0, length_of(keys)});
-    const Matrix v = scratch_.v.rows_in({0, length_of(keys)});
-    kernels_.load(k, keys_of(problem_.k(), slice_, kv_head, keys.begin), 1);
-    bool has_v = false;  // until a panel needs it
-
-    const TileMask mask(plan_, slice_, {queries_, keys}, partial);
-    const TileTerms tile_terms(terms_, kernels_, slice_, {queries_, keys}, TileTerms::Lanes::queries, scratch_.bias);
-    for_each_panel([&](Interval panel, RunningSoftmax& softmax) {
+    products_.take(keys);
+    const TileTerms tile_terms(terms_, kernels_, rows_, keys, TileTerms::Lanes::queries, scratch_.bias);
+    for_each_part(rows_.count(), kernels_.panel, [&](Interval panel) {
       const Interval seen = mask.keys_seen_by(panel);
       if (length_of(seen) == 0) return;
       const Matrix scores = scratch_.scores.rows_in(seen).columns_in({0, length_of(panel)});
-      kernels_.multiply(scores, k.rows_in(seen), scratch_.q_t.columns_in(panel));
+      products_.find_scores(scores, seen, panel);
       if (terms_.kinds.changes_scores()) kernels_.apply_terms(scores, tile_terms.panel(seen, panel), {});
       mask.hide_in_query_panel(kernels_, scores, seen, panel);
-      if (terms_.kinds.skips && skip(scores, softmax, panel)) return;
+      if (terms_.kinds.skips && skip(scores, panel)) return;
 
+      const RunningSoftmax softmax = scratch_.own.from(panel.begin);
       kernels_.softmax_step(scores, softmax, scale_.rate);
       if (terms_.kinds.dropout) kernels_.drop(scores, scores, tile_terms.panel(seen, panel));
-      if (!std::exchange(has_v, true)) kernels_.load(v, keys_of(problem_.v(), slice_, kv_head, keys.begin), 1);
-      kernels_.multiply_add(scratch_.out_t.columns_in(panel), v.rows_in(seen).transposed(), scores, softmax.decay);
+      products_.add_values(scores, seen, panel, softmax.decay);
     });
   }
 
-  bool skip(const Matrix& scores, const RunningSoftmax& softmax, Interval panel) {
-    const float limit = terms_.log2_negligible(slice_, queries_.begin + panel.end - 1);
-    const bool negligible = kernels_.negligible_so_far(scores, softmax, scale_.rate, limit);
+  bool skip(const Matrix& scores, Interval panel) {
+    const int last_query = min(rows_.queries.begin + panel.end, rows_.queries.end) - 1;
+    const float limit = terms_.log2_negligible(rows_.slice, last_query);
+    const auto negligible_beside = [&](const RunningSoftmax& softmax) {
+      return kernels_.negligible_so_far(scores, softmax.from(panel.begin), scale_.rate, limit);
+    };
+    const bool negligible = (is_part_ && negligible_beside(scratch_.known)) || negligible_beside(scratch_.own);
     ++counts_.softmax_tested;
     counts_.softmax_skipped += negligible ? 1 : 0;
     return negligible;
   }
 
-  void finish() const {
-    const i64 first_row = row_index(problem_.shape(), slice_, queries_.begin);
-    for_each_panel([&](Interval panel, RunningSoftmax& softmax) {
-      for (int lane = 0; lane < length_of(panel); ++lane) {
-        softmax.sum[lane] = finish_row(first_row + panel.begin + lane, softmax.maximum[lane], softmax.sum[lane]);
+  void finish(const RowSums& sums) const {
+    rows_.for_each_head([&](mask::Slice slice, Interval own) {
+      const i64 first = row_index(pass_.call.problem.shape(), slice, rows_.queries.begin) - own.begin;
+      for (int row = own.begin; row < own.end; ++row) {
+        sums.sum[row] = finish_row(slice, first + row, sums.maximum[row], sums.sum[row]);
       }
-      kernels_.normalize(scratch_.out_t.columns_in(panel), softmax);
+      kernels_.normalize(sums.out.rows_in(own), sums.sum + own.begin);
+      kernels_.store(queries_of(pass_.call.outputs.out, slice, rows_.queries.begin), sums.out.rows_in(own), 1);
     });
-    kernels_.store_transposed(own_tokens(outputs_.out), scratch_.out_t.columns_in(all_queries()), 1);
   }
 
   // Stores a row's statistics, and returns what its output must be divided by.
-  float finish_row(i64 row, float maximum, float sum) const {
+  float finish_row(mask::Slice slice, i64 row, float maximum, float sum) const {
+    const Outputs& outputs = pass_.call.outputs;
     const float pivot = sum == 0 ? 0 : maximum;
     const float remainder = sum == 0 ? -kInfinity : std::log(sum);
     const double pivot_logit = scale_.to_logit * pivot;
     scores::WithSink total{static_cast<float>(pivot_logit + remainder), remainder, 1};
-    if (terms_.kinds.sinks && !plan_.tiles.sequences.is_padding(slice_)) {
-      total = scores::add_sink<ScalarMath>(static_cast<float>(pivot_logit), remainder, terms_.inputs.sink(slice_.head));
+    if (terms_.kinds.sinks && !pass_.plan.tiles.sequences.is_padding(slice)) {
+      total = scores::add_sink<ScalarMath>(static_cast<float>(pivot_logit), remainder, terms_.inputs.sink(slice.head));
     }
-    static_cast<float*>(outputs_.lse.data)[row] = total.lse;
-    if (outputs_.normalizers) {
-      float* normalizer = static_cast<float*>(outputs_.normalizers->data) + 2 * row;
+    static_cast<float*>(outputs.lse.data)[row] = total.lse;
+    if (outputs.normalizers) {
+      float* normalizer = static_cast<float*>(outputs.normalizers->data) + 2 * row;
       normalizer[0] = pivot;
       normalizer[1] = total.remainder;
     }
     return sum == 0 ? 0 : sum / total.share;
   }
 
-  const Problem& problem_;
-  const Outputs& outputs_;
+  ForwardPass& pass_;
   const Terms& terms_;
-  const mask::Plan& plan_;
   const Kernels& kernels_;
   const Scratch scratch_;
   const Scale scale_;
-  const mask::Slice slice_;
-  const int strip_;
-  const Interval queries_;
+  const Rows rows_;
+  const Visits visits_;
+  Products products_;
+  bool is_part_ = false;
   TileCounts counts_{};
 };
 
-using Workspace = PerThread<Scratch>;
+struct Workspace {
+  Workspace(const Call& call, const Terms& terms, const mask::Plan& plan, int threads, Arena& arena)
+      : scratch(call.problem.shape(), terms.kinds, threads, arena), splits(call.problem, plan, arena) {}
+
+  PerThread<Scratch> scratch;
+  Splits splits;
+};
 
 }  // namespace
 
-void reserve_forward(const Call& call, const mask::Plan& /*plan*/, int threads, Arena& workspace) {
-  Workspace{call.problem.shape(), Terms(call).kinds, threads, workspace};
+void reserve_forward(const Call& call, const mask::Plan& plan, int threads, Arena& workspace) {
+  Workspace{call, Terms(call, plan), plan, threads, workspace};
 }
 
-void run_forward(const Call& call, const mask::Plan& plan, const Kernels& kernels, int threads, Arena& workspace) {
+void run_forward(const Call& call, const mask::Plan& plan, const Kernels& kernels, int threads, Arena& arena) {
   const Shape& shape = call.problem.shape();
-  const Terms terms(call);
-  const Workspace scratch(shape, terms.kinds, threads, workspace);
-  std::atomic<std::int64_t> tested = 0, skipped = 0;
+  const Terms terms(call, plan);
+  Workspace workspace(call, terms, plan, threads, arena);
+  ForwardPass pass{call, terms, plan, kernels};
+
   for_each_task(shape.batch, shape.heads, plan.tiles.strips, threads, [&](const Task& task) {
     const int id = plan.tiles.id_at(task.batch, task.head, task.rank);
     const mask::PlacedTile strip = plan.tiles.strip_with_id(task.batch, task.head, id);
     if (!strip.exists) return;
-    const TileCounts counts = QueryStrip(call, terms, plan, kernels, strip, scratch[task.thread]).run();
-    if (counts.softmax_tested == 0) return;
-    tested += counts.softmax_tested;
-    skipped += counts.softmax_skipped;
+    RowCut(call.problem, strip.slice).for_each_share(strip, [&](const Rows& rows) {
+      QueryStrip(pass, rows, workspace.scratch[task.thread]).run(workspace.splits);
+    });
   });
+  workspace.splits.for_each_part(threads, [&](Split& split, int part, int thread) {
+    QueryStrip(pass, split.rows, workspace.scratch[thread]).run_part(split, part);
+  });
+
   if (call.outputs.tile_counts) {
     auto& counts = *static_cast<TileCounts*>(call.outputs.tile_counts->data);
-    counts.softmax_tested = tested;
-    counts.softmax_skipped = skipped;
+    counts.softmax_tested = pass.tested;
+    counts.softmax_skipped = pass.skipped;
   }
 }
 

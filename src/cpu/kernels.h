@@ -15,10 +15,12 @@ namespace tilewise::cpu {
 using mask::Interval;
 using mask::kWordBits;
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 576, kMaxValueDim = 512, kMaxBackwardDim = 256;
 constexpr int kMaxLanes = 16;
-constexpr int kMinPanel = 8;
 constexpr int kMaxPanel = kWordBits;
+
+// Weights below this power of two are zero; see exp2 in simd/functions.h.
+constexpr float kLowestExponent = -80;
 
 // A view of floats in the workspace. SIMD lanes run along a row, and kernels work on whole panels of columns, so the
 // storage reaches to the end of the last panel.
@@ -48,11 +50,25 @@ struct Tokens {
   i64 token_stride, dim_stride;
 };
 
-// The state of the online softmax for one panel of queries. Scores are unscaled, unless terms change them.
+// Tokens of one head, each at its own address, or null for zeros. The list goes on for kAhead more, which kernels only
+// ask the cache for: the hardware cannot guess where a token lies, not even a head's stride apart.
+struct Scattered {
+  static constexpr int kAhead = 16;
+
+  const char* const* tokens;
+  Format format;
+  i64 dim_stride;
+
+  TILEWISE_INLINE Scattered from(int first) const { return {tokens + first, format, dim_stride}; }
+};
+
+// The state of the online softmax for whole panels of queries. Scores are unscaled, unless terms change them.
 struct RunningSoftmax {
-  float maximum[kMaxPanel];
-  float sum[kMaxPanel];
-  float decay[kMaxPanel];  // what the last step did to all earlier weights
+  float* maximum;
+  float* sum;
+  float* decay;  // what the last step did to all earlier weights
+
+  TILEWISE_INLINE RunningSoftmax from(int first) const { return {maximum + first, sum + first, decay + first}; }
 };
 
 // What the backward pass knows of one query.
@@ -72,7 +88,7 @@ struct TokenTerms {
 struct PanelTerms {
   scores::Kinds kinds;
   scores::Factors factors;
-  float alibi_slope;
+  const float* alibi_slopes;  // for each column
   u32 drop_below;
   float kept_factor;
   Matrix bias;  // its strides may be 0
@@ -82,13 +98,18 @@ struct PanelTerms {
 struct Kernels {
   // The columns that a product holds in registers. It divides kMaxPanel.
   int panel;
+  // Up to this many rows, dot_tokens and add_tokens beat the products of panels. It is at most kMaxPanel.
+  int narrow_rows;
 
   // to = factor * from, with a token in each row of the matrix or, if transposed, in each column. Loads fill the rest
-  // of the last panel with zeros.
+  // of the last panel with zeros. A transposed token has at most kMaxBackwardDim dims.
   void (*load)(const Matrix& to, const Tokens& from, float factor);
   void (*load_transposed)(const Matrix& to, const Tokens& from, float factor);
   void (*store)(const Tokens& to, const Matrix& from, float factor);
   void (*store_transposed)(const Tokens& to, const Matrix& from, float factor);
+  void (*gather)(const Matrix& to, const Scattered& from);
+  // It moves blocks of 4 x 4, so both matrices need storage up to multiples of 4.
+  void (*transpose)(const Matrix& to, const Matrix& from);
 
   // c = a b, and c = c * decay + a b with a decay for each column, or none if null.
   void (*multiply)(const Matrix& c, const Matrix& a, const Matrix& b);
@@ -98,14 +119,21 @@ struct Kernels {
   // sum += term. It touches whole vectors, not whole panels.
   void (*add)(const Matrix& sum, const Matrix& term);
 
+  // dots = tokens rows^T, and out = out * decay + weights^T tokens with a decay for each row of it. Each token must
+  // exist, and be contiguous up to the end of its last vector. `dots` may be transposed.
+  void (*dot_tokens)(const Matrix& dots, const Scattered& tokens, const Matrix& rows);
+  void (*add_tokens)(const Matrix& out, const Matrix& weights, const Scattered& tokens, const float* decay);
+
+  // Divides each row by its sum, or clears it if that is zero. It touches whole vectors.
+  void (*normalize)(const Matrix& out, const float* sums);
+
   // The rest take one panel. These two set hidden scores to -inf. A visible one has bit first_bit + column of
   // words[row], or bit first_bit + row of words[column].
   void (*hide_by_row)(const Matrix& scores, const u32* words, int first_bit);
   void (*hide_by_column)(const Matrix& scores, const u32* words, int first_bit);
 
-  // Forward, with a query in each column: turns scores into 2^(rate * (score - maximum)), and at last divides by sums.
-  void (*softmax_step)(const Matrix& scores, RunningSoftmax& softmax, float rate);
-  void (*normalize)(const Matrix& out, const RunningSoftmax& softmax);
+  // Forward, with a query in each column: turns scores into 2^(rate * (score - maximum)).
+  void (*softmax_step)(const Matrix& scores, const RunningSoftmax& softmax, float rate);
 
   // Backward, with a query in each row: turns scores into weights, and the gradient of weights into that of scores.
   void (*recompute_weights)(const Matrix& scores, const QueryTerms* queries, float rate);

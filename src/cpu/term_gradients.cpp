@@ -22,7 +22,8 @@ Tensor with_axes(const Tensor& gradient, std::array<int, 3> axes) {
   return view;
 }
 
-// Gives each element of such a view the sum of the terms that it stands for. term(index) reads [B, H, tokens].
+// Gives each element of such a view the sum of the terms that it stands for. term(index) reads [B, H, tokens]. With
+// a cache the view may be longer, and gets zeros there.
 template <class Term>
 void reduce_into(const Tensor& to, const Shape& shape, int tokens, const Kernels& kernels, int threads, Term term) {
   const int entries = static_cast<int>(to.shape[1]), length = static_cast<int>(to.shape[2]);
@@ -31,7 +32,7 @@ void reduce_into(const Tensor& to, const Shape& shape, int tokens, const Kernels
     const int batch = static_cast<int>(task / tiles / entries), entry = static_cast<int>(task / tiles % entries);
     const Interval own = tile_span(static_cast<int>(task % tiles), length);
     const Interval batches = to.shape[0] == 1 ? Interval{0, shape.batch} : Interval{batch, batch + 1};
-    const Interval summed = length == 1 ? Interval{0, tokens} : own;
+    const Interval summed = length == 1 ? Interval{0, tokens} : Interval{own.begin, min(own.end, tokens)};
     const int heads = shape.heads / entries;
 
     double sums[kTile] = {};  // one may have every row of the call for its terms

@@ -4,14 +4,49 @@
 
 namespace tilewise::cpu {
 
-TileMask::TileMask(const mask::Plan& plan, mask::Slice slice, mask::Rect tile, bool partial)
-    : queries_(length_of(tile.queries)), keys_(length_of(tile.keys)), partial_(partial) {
+TileMask::TileMask(const mask::Plan& plan, const Rows& rows, const KeyList& keys, bool partial)
+    : queries_(rows.count()), keys_(keys.count), partial_(partial) {
   if (!partial) return;
-  // The lanes past the last key get bits too, which hide them.
-  for (int key = 0; key < round_up(keys_, kMaxPanel); ++key) {
-    const auto bits = mask::column<kWords>(plan.program, slice, tile.keys.begin + key, tile.queries.begin);
+  // That hides the lanes past the last key too.
+  for (auto& words : words_) std::ranges::fill(words, 0);
+  if (length_of(rows.queries) <= kFewQueries) {
+    draw_few_queries(plan, rows, keys);
+    return;
+  }
+  for (int key = 0; key < keys_; ++key) {
+    const auto bits = mask::column<kWords>(plan.program, rows.slice, keys.position[key], rows.queries.begin);
     for (int word = 0; word < kWords; ++word) words_[word][key] = bits.word[word];
   }
+}
+
+// The queries lie within one word of the mask's. Heads that share the mask get copies of its bits, by a multiplication.
+void TileMask::draw_few_queries(const mask::Plan& plan, const Rows& rows, const KeyList& keys) {
+  using RowBits = unsigned __int128;
+  static_assert(sizeof(RowBits) == kWords * sizeof(u32));
+  const int shift = rows.queries.begin % kWordBits, first = rows.queries.begin - shift;
+  const u32 wanted = mask::word_of(rows.queries, first);
+  rows.for_each_entry(plan.tiles.heads_per_entry, [&](mask::Slice slice, Interval sharing) {
+    RowBits copies = 0;
+    for (int row = sharing.begin; row < sharing.end; row += length_of(rows.queries)) copies |= RowBits{1} << row;
+    for (int key = 0; key < keys_; ++key) {
+      const u32 own = (mask::column<1>(plan.program, slice, keys.position[key], first).word[0] & wanted) >> shift;
+      const RowBits bits = own * copies;
+      for (int word = 0; word < kWords; ++word) words_[word][key] |= static_cast<u32>(bits >> word * kWordBits);
+    }
+  });
+}
+
+void TileMask::drop_unseen(KeyList& keys) {
+  if (!partial_) return;
+  keys_ = 0;
+  for (int key = 0; key < keys.count; ++key) {
+    u32 seeing = 0;
+    for (auto& words : words_) seeing |= words[keys_] = words[key];
+    keys.position[keys_] = keys.position[key];
+    keys_ += seeing == 0 ? 0 : 1;
+  }
+  keys.consecutive &= keys_ == keys.count;
+  keys.count = keys_;
 }
 
 Interval TileMask::keys_seen_by(Interval queries) const {

@@ -1,14 +1,16 @@
 #pragma once
 
-#include "cpu/tiles.h"
-#include "mask/plan.h"
+#include "cpu/key_list.h"
 
 namespace tilewise::cpu {
 
-// The visible elements of one tile. Positions count from the tile's corner.
+// The visible elements of one tile. Queries count along its rows, and keys along its list.
 class TileMask {
  public:
-  TileMask(const mask::Plan& plan, mask::Slice slice, mask::Rect tile, bool partial);
+  TileMask(const mask::Plan& plan, const Rows& rows, const KeyList& keys, bool partial);
+
+  // Takes the keys that no row sees out of the tile and its list.
+  void drop_unseen(KeyList& keys);
 
   // The least interval that holds all that a panel sees, or is seen by. Work outside it is skipped.
   Interval keys_seen_by(Interval queries) const;
@@ -20,6 +22,8 @@ class TileMask {
 
  private:
   static constexpr int kWords = kTile / kWordBits;
+
+  void draw_few_queries(const mask::Plan& plan, const Rows& rows, const KeyList& keys);
 
   int queries_, keys_;
   bool partial_;

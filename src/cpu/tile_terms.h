@@ -3,15 +3,17 @@
 #include <cmath>
 
 #include "backend.h"
-#include "cpu/tiles.h"
+#include "cpu/key_list.h"
 #include "scores/lower.h"
 
 namespace tilewise::cpu {
 
 // The score terms of one pass.
 struct Terms {
-  explicit Terms(const Call& call)
-      : kinds(scores::kinds_of(call.problem, call.gradients)), inputs(scores::inputs_of(call.problem)) {}
+  Terms(const Call& call, const mask::Plan& plan)
+      : kinds(scores::kinds_of(call.problem, call.gradients)),
+        inputs(scores::inputs_of(call.problem)),
+        sequences(plan.tiles.sequences) {}
 
   float log2_negligible(mask::Slice slice, int query) const {
     return std::log2(inputs.negligible_weight(slice, query));
@@ -19,6 +21,7 @@ struct Terms {
 
   scores::Kinds kinds;
   scores::Inputs inputs;
+  mask::Sequences sequences;
 };
 
 // For the formulas of scores/terms.h that run once a row.
@@ -29,17 +32,18 @@ struct ScalarMath {
   static float max(float a, float b) { return std::max(a, b); }
 };
 
-// What the terms read for one tile, as floats. Positions count from the tile's corner.
+// What the terms read for one tile, as floats. Queries count along its rows, and keys along its list.
 class TileTerms {
  public:
   enum class Lanes : u8 { queries, keys };
 
-  // Room for a bias that varies along both axes, if there is one.
+  // Room for a bias that varies along both axes, as one per key does across heads.
   static Matrix take_room(Arena& arena, scores::Kinds kinds) {
-    return take_matrix(arena, kinds.bias == scores::Bias::per_element ? kTile : 0, kTile);
+    const bool needed = kinds.bias == scores::Bias::per_element || kinds.bias == scores::Bias::per_key;
+    return take_matrix(arena, needed ? kTile : 0, kTile);
   }
 
-  TileTerms(const Terms& terms, const Kernels& kernels, mask::Slice slice, mask::Rect tile, Lanes lanes,
+  TileTerms(const Terms& terms, const Kernels& kernels, const Rows& rows, const KeyList& keys, Lanes lanes,
             const Matrix& room);
   TileTerms(const TileTerms&) = delete;
 
@@ -49,6 +53,7 @@ class TileTerms {
     };
     PanelTerms part = whole_;
     part.bias = whole_.bias.rows_in(rows).columns_in(columns);
+    part.alibi_slopes = alibi_slopes_ + columns.begin;
     part.rows = from(rows_, rows.begin);
     part.columns = from(columns_, columns.begin);
     return part;
@@ -62,10 +67,12 @@ class TileTerms {
     u32 noise[kTile];
   };
 
-  static void load(Side& side, const Terms& terms, mask::Slice slice, bool of_keys, Interval tokens);
+  static void load_queries(Side& side, const Terms& terms, const Rows& rows);
+  static void load_keys(Side& side, const Terms& terms, mask::Slice slice, const KeyList& keys);
 
   PanelTerms whole_;
   Side rows_, columns_;
+  float alibi_slopes_[kTile];
 };
 
 }  // namespace tilewise::cpu

@@ -180,10 +180,10 @@ TEST(CpuBackend, RefusalsNameTheValue) {
     const Array q({1, 1, 1, head_dim}, dtype), v({1, 1, 1, value_dim}, dtype);
     return refusal(Problem(q.tensor(), q.tensor(), v.tensor())).value_or("");
   };
-  EXPECT_EQ(reason(DType::float16, 256, 256), "");
+  EXPECT_EQ(reason(DType::float16, 576, 512), "");
   EXPECT_TRUE(reason(DType::float64, 8, 8).starts_with("q has dtype float64"));
-  EXPECT_TRUE(reason(DType::float32, 257, 8).starts_with("q has head dim 257"));
-  EXPECT_TRUE(reason(DType::float32, 8, 512).starts_with("v has head dim 512"));
+  EXPECT_TRUE(reason(DType::float32, 577, 8).starts_with("q has head dim 577"));
+  EXPECT_TRUE(reason(DType::float32, 8, 513).starts_with("v has head dim 513"));
 }
 
 TEST(CpuBackend, LongDocumentsNeedLittleWorkspace) {

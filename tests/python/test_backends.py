@@ -64,7 +64,7 @@ def test_a_named_back_end_refuses_a_dtype(target):
 
 
 @on(*NATIVE)
-@pytest.mark.parametrize("dims", [(1000, 64), (64, 1000), (257, 64), (64, 257)], ids=str)
+@pytest.mark.parametrize("dims", [(1000, 64), (64, 1000), (577, 64), (64, 513)], ids=str)
 def test_a_named_back_end_refuses_a_head_dim(target, dims):
     with pytest.raises(tw.UnsupportedError, match=str(max(dims))):
         target.attend(*target.inputs(SIZE, *dims)[:3])

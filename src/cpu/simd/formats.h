@@ -24,7 +24,19 @@ struct BFloat16 {
   using Element = u16;
   using Vector = HalfWords;
 
-  TILEWISE_INLINE static Floats widen(Vector x) { return bit_cast<Floats>(__builtin_convertvector(x, Words) << 16); }
+  // GCC 12 would convert a wide vector half by half.
+  TILEWISE_INLINE static Floats widen(Vector x) {
+#if defined(__AVX512F__)
+    return bit_cast<Floats>(bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(0xFFFF, bit_cast<__m256i>(x))) << 16);
+#elif defined(__AVX2__)
+    // A load broadcasts for free, which leaves one instruction. A byte with its top bit set selects zero.
+    constexpr Words kBytes = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+    const __m256i twice = _mm256_broadcastsi128_si256(bit_cast<__m128i>(x));
+    return bit_cast<Floats>(_mm256_shuffle_epi8(twice, bit_cast<__m256i>(kBytes)));
+#else
+    return bit_cast<Floats>(__builtin_convertvector(x, Words) << 16);
+#endif
+  }
 
   TILEWISE_INLINE static Vector narrow(Floats x) {
     constexpr u32 kNan = 0x7FC0;

@@ -8,12 +8,11 @@ namespace tilewise::cpu::TILEWISE_ISA {
 // 2^x for x < 127, to about 1 ulp; NaN stays NaN. A result too small to move a sum of weights is exactly zero, with
 // enough room to spare that its products are not subnormal either, which many CPUs handle a hundred times slower.
 TILEWISE_INLINE Floats exp2(Floats x) {
-  constexpr float kLowest = -80;
   constexpr float kBias = 127;
   // Adding this rounds to an integer, and leaves that in the last bits as a biased exponent.
   constexpr float kRounder = 0x1.8p23F + kBias;
 
-  x = x < kLowest ? splat(-kBias) : x;  // which has the exponent of zero
+  x = x < kLowestExponent ? splat(-kBias) : x;  // which has the exponent of zero
   const Floats rounded = x + kRounder;
   const Floats f = x - (rounded - kRounder);
 

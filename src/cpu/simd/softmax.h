@@ -6,11 +6,11 @@
 namespace tilewise::cpu::TILEWISE_ISA {
 
 // Replaces each vector of a panel with change(row, column, vector).
-template <class Change>
+template <int Vectors = kPanelVectors, class Change>
 TILEWISE_INLINE void update(const Matrix panel, Change change) {
   for (int row = 0; row < panel.rows; ++row) {
     TILEWISE_EACH_REGISTER
-    for (int column = 0; column < kPanel; column += kLanes) {
+    for (int column = 0; column < Vectors * kLanes; column += kLanes) {
       float* vector = panel.at(row) + column;
       write(vector, change(row, column, read(vector)));
     }
@@ -59,14 +59,15 @@ inline bool negligible_so_far(const Matrix& scores, const RunningSoftmax& softma
   });
 }
 
-inline void softmax_step(const Matrix& scores, RunningSoftmax& softmax, float rate) {
-  Floats pivots[kPanelVectors];
-  for (int j = 0; j < kPanelVectors; ++j) pivots[j] = read(softmax.maximum + j * kLanes);
+template <int Vectors>
+TILEWISE_INLINE void step_vectors(const Matrix& scores, const RunningSoftmax softmax, float rate) {
+  Floats pivots[Vectors];
+  for (int j = 0; j < Vectors; ++j) pivots[j] = read(softmax.maximum + j * kLanes);
   for (int row = 0; row < scores.rows; ++row) {
     TILEWISE_EACH_REGISTER
-    for (int j = 0; j < kPanelVectors; ++j) pivots[j] = maximum(read(scores.at(row) + j * kLanes), pivots[j]);
+    for (int j = 0; j < Vectors; ++j) pivots[j] = maximum(read(scores.at(row) + j * kLanes), pivots[j]);
   }
-  for (int j = 0; j < kPanelVectors; ++j) {
+  for (int j = 0; j < Vectors; ++j) {
     const Floats previous = read(softmax.maximum + j * kLanes);
     write(softmax.maximum + j * kLanes, pivots[j]);
     // A query that has seen no key yet must not subtract -inf from -inf.
@@ -75,22 +76,31 @@ inline void softmax_step(const Matrix& scores, RunningSoftmax& softmax, float ra
   }
 
   // Subtracting before scaling is exact near the maximum, however large that is.
-  Floats sums[kPanelVectors] = {};
-  update(scores, [&](int, int column, Floats x) {
+  Floats sums[Vectors] = {};
+  update<Vectors>(scores, [&](int, int column, Floats x) {
     const Floats weight = exp2((x - pivots[column / kLanes]) * rate);
     sums[column / kLanes] += weight;
     return weight;
   });
-  for (int j = 0; j < kPanelVectors; ++j) {
+  for (int j = 0; j < Vectors; ++j) {
     write(softmax.sum + j * kLanes, fma(read(softmax.sum + j * kLanes), read(softmax.decay + j * kLanes), sums[j]));
   }
 }
 
-inline void normalize(const Matrix& out, const RunningSoftmax& softmax) {
-  update(out, [&](int, int column, Floats x) {
-    const Floats sum = read(softmax.sum + column);
-    return sum == 0 ? Floats{} : x / sum;
-  });
+inline void softmax_step(const Matrix& scores, const RunningSoftmax& softmax, float rate) {
+  scores.columns <= kLanes ? step_vectors<1>(scores, softmax, rate)
+                           : step_vectors<kPanelVectors>(scores, softmax, rate);
+}
+
+inline void normalize(const Matrix& out, const float* sums) {
+  const int columns = out.columns;
+  for (int row = 0; row < out.rows; ++row) {
+    float* floats = out.at(row);
+    const float sum = sums[row];
+    for (int column = 0; column < columns; column += kLanes) {
+      write(floats + column, sum == 0 ? Floats{} : read(floats + column) / sum);
+    }
+  }
 }
 
 TILEWISE_INLINE Floats log2_weight(Floats score, const QueryTerms& query, float rate) {

@@ -20,7 +20,7 @@ TILEWISE_INLINE scores::Element<Floats> element(scores::Kinds kinds, const Panel
     // Its sign is wrong where rows are keys, which ALiBi does not see.
     const Integers distance = terms.rows.position[row] - read<Integers>(terms.columns.position + column);
     of.distance = __builtin_convertvector(distance, Floats);
-    of.alibi_slope = splat(terms.alibi_slope);
+    of.alibi_slope = read(terms.alibi_slopes + column);
   }
   return of;
 }

@@ -1,4 +1,4 @@
-// Moves tiles between the caller's tensors and the workspace. Only this file sees their formats and strides.
+// Moves tiles between the caller's tensors and the workspace.
 #pragma once
 
 #include "cpu/simd/formats.h"
@@ -7,29 +7,48 @@ namespace tilewise::cpu::TILEWISE_ISA {
 
 // How many of a token's first `dims` elements can move as whole vectors.
 template <class Element>
-TILEWISE_INLINE int vector_dims(const Tokens& tokens, int dims) {
-  return tokens.dim_stride == sizeof(Element) ? dims / kLanes * kLanes : 0;
+TILEWISE_INLINE int vector_dims(i64 dim_stride, int dims) {
+  return dim_stride == sizeof(Element) ? dims / kLanes * kLanes : 0;
+}
+
+template <class Stored>
+TILEWISE_INLINE void load_token(float* floats, const char* token, int dims, i64 dim_stride, float factor) {
+  using Element = typename Stored::Element;
+  using Vector = typename Stored::Vector;
+  int dim = 0;
+  for (; dim < vector_dims<Element>(dim_stride, dims); dim += kLanes) {
+    write(floats + dim, Stored::widen(read<Vector>(token + dim * sizeof(Element))) * factor);
+  }
+  for (; dim < round_up(dims, kPanel); dim += kLanes) {
+    Element gathered[kLanes] = {};
+    for (int lane = 0; lane < min(kLanes, dims - dim); ++lane) {
+      gathered[lane] = read<Element>(token + (dim + lane) * dim_stride);
+    }
+    write(floats + dim, Stored::widen(read<Vector>(gathered)) * factor);
+  }
+}
+
+TILEWISE_INLINE void clear_token(float* floats, int dims) {
+  for (int dim = 0; dim < round_up(dims, kPanel); dim += kLanes) write(floats + dim, Floats{});
 }
 
 inline void load(const Matrix& matrix, const Tokens& tokens, float factor) {
   with_format(tokens.format, [to = matrix, from = tokens, factor]<class Stored>(Stored) {
-    using Element = typename Stored::Element;
-    using Vector = typename Stored::Vector;
-    const int whole = vector_dims<Element>(from, to.columns);
     for (int row = 0; row < to.rows; ++row) {
-      const char* token = from.data + row * from.token_stride;
-      float* floats = to.at(row);
-      int dim = 0;
-      for (; dim < whole; dim += kLanes) {
-        write(floats + dim, Stored::widen(read<Vector>(token + dim * sizeof(Element))) * factor);
-      }
-      for (; dim < round_up(to.columns, kPanel); dim += kLanes) {
-        Element gathered[kLanes] = {};
-        for (int lane = 0; lane < min(kLanes, to.columns - dim); ++lane) {
-          gathered[lane] = read<Element>(token + (dim + lane) * from.dim_stride);
-        }
-        write(floats + dim, Stored::widen(read<Vector>(gathered)) * factor);
-      }
+      load_token<Stored>(to.at(row), from.data + row * from.token_stride, to.columns, from.dim_stride, factor);
+    }
+  });
+}
+
+inline void gather(const Matrix& matrix, const Scattered& tokens) {
+  with_format(tokens.format, [to = matrix, from = tokens]<class Stored>(Stored) {
+    using Element = typename Stored::Element;
+    const int bytes = vector_dims<Element>(from.dim_stride, to.columns) * sizeof(Element);
+    for (int row = 0; row < to.rows; ++row) {
+      if (const char* later = from.tokens[row + Scattered::kAhead]) prefetch(later, bytes);
+      const char* token = from.tokens[row];
+      token == nullptr ? clear_token(to.at(row), to.columns)
+                       : load_token<Stored>(to.at(row), token, to.columns, from.dim_stride, 1);
     }
   });
 }
@@ -37,7 +56,7 @@ inline void load(const Matrix& matrix, const Tokens& tokens, float factor) {
 inline void store(const Tokens& tokens, const Matrix& matrix, float factor) {
   with_format(tokens.format, [to = tokens, from = matrix, factor]<class Stored>(Stored) {
     using Element = typename Stored::Element;
-    const int whole = vector_dims<Element>(to, from.columns);
+    const int whole = vector_dims<Element>(to.dim_stride, from.columns);
     for (int row = 0; row < from.rows; ++row) {
       char* token = to.data + row * to.token_stride;
       const float* floats = from.at(row);
@@ -55,9 +74,8 @@ inline void store(const Tokens& tokens, const Matrix& matrix, float factor) {
   });
 }
 
-// Moves whole blocks of 4 x 4, so both matrices need storage up to multiples of 4.
-inline void transpose(const Matrix to, const Matrix from) {
-  using Quad = float __attribute__((vector_size(4 * sizeof(float))));
+inline void transpose(const Matrix& target, const Matrix& source) {
+  const Matrix to = target, from = source;  // which no store can change
   const auto zip_low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
   const auto zip_high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
   for (int row = 0; row < from.rows; row += 4) {
@@ -75,7 +93,7 @@ inline void transpose(const Matrix to, const Matrix from) {
 
 // Transposed transfers take a panel of tokens at a time through rows on the stack.
 struct Staging {
-  static constexpr int kStride = kMaxHeadDim + kMaxLanes;
+  static constexpr int kStride = kMaxBackwardDim + kMaxLanes;
 
   alignas(Floats) float floats[kPanel * kStride];
 
@@ -93,9 +111,7 @@ inline void load_transposed(const Matrix& to, const Tokens& from, float factor) 
   for (int first = 0; first < to.columns; first += kPanel) {
     const int count = min(kPanel, to.columns - first);
     load(panel.rows_in({0, count}), skip(from, first), factor);
-    for (int row = count; row < kPanel; ++row) {
-      for (int dim = 0; dim < panel.columns; dim += kLanes) write(panel.at(row, dim), Floats{});
-    }
+    for (int row = count; row < kPanel; ++row) clear_token(panel.at(row), panel.columns);
     transpose(to.columns_in({first, first + kPanel}), panel);
   }
 }

@@ -30,9 +30,10 @@ constexpr int kLanes = 4, kPanelVectors = 2, kBlockRows = 5;
 #endif
 
 constexpr int kPanel = kLanes * kPanelVectors;
-static_assert(kMaxLanes % kLanes == 0 && kMaxPanel % kPanel == 0 && kPanel >= kMinPanel);
+static_assert(kMaxLanes % kLanes == 0 && kMaxPanel % kPanel == 0);
 
 using Floats = float __attribute__((vector_size(kLanes * sizeof(float))));
+using Quad = float __attribute__((vector_size(4 * sizeof(float))));
 using Words = u32 __attribute__((vector_size(kLanes * sizeof(u32))));
 using Integers = int __attribute__((vector_size(kLanes * sizeof(int))));
 using HalfWords = u16 __attribute__((vector_size(kLanes * sizeof(u16))));
@@ -57,6 +58,19 @@ TILEWISE_INLINE void write(void* address, Value value) {
   __builtin_memcpy(address, &value, sizeof value);
 }
 
+TILEWISE_INLINE void prefetch(const char* address, int bytes) {
+  constexpr int kLine = 64;
+  for (int offset = 0; offset < bytes; offset += kLine) __builtin_prefetch(address + offset);
+}
+
+// Keeps the compiler from loading a value anew for each instruction that uses it.
+TILEWISE_INLINE Floats in_register(Floats x) {
+#ifdef __AVX2__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // Subtracting zero changes no value, not even -0, so only the broadcast remains.
 TILEWISE_INLINE Floats splat(float x) { return x - Floats{}; }
 
@@ -71,6 +85,26 @@ TILEWISE_INLINE float sum_of_lanes(Floats x) {
   TILEWISE_EACH_REGISTER
   for (int lane = 4; lane < kLanes; ++lane) quarters[lane % 4] += x[lane];
   return (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
+}
+
+// In each four lanes: a0 + a2, b0 + b2, a1 + a3, b1 + b3.
+TILEWISE_INLINE Floats zip_sums(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  // The unmasked forms draw a false warning from GCC 12.
+  return _mm512_maskz_unpacklo_ps(0xFFFF, a, b) + _mm512_maskz_unpackhi_ps(0xFFFF, a, b);
+#elif defined(__AVX2__)
+  return _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+#else
+  return Floats{a[0], b[0], a[1], b[1]} + Floats{a[2], b[2], a[3], b[3]};
+#endif
+}
+
+TILEWISE_INLINE Quad sums_of_lanes(Floats a, Floats b, Floats c, Floats d) {
+  const Floats x = zip_sums(zip_sums(a, c), zip_sums(b, d));
+  Quad sums{x[0], x[1], x[2], x[3]};
+  TILEWISE_EACH_REGISTER
+  for (int lane = 4; lane < kLanes; lane += 4) sums += Quad{x[lane], x[lane + 1], x[lane + 2], x[lane + 3]};
+  return sums;
 }
 
 // Of the result of a comparison.

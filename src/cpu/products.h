@@ -1,0 +1,60 @@
+#pragma once
+
+#include "cpu/key_list.h"
+
+namespace tilewise::cpu {
+
+// The two products of the forward pass, for one set of rows. Scores always have a row of theirs in each column.
+//
+// Wide rows lie along the SIMD lanes in q and the output too, and k and v are copied into fp32 tiles. Narrow ones have
+// their head dims along the lanes, and read k and v where they lie.
+class Products {
+ public:
+  // A name that ends in _t has a token in each column.
+  struct Room {
+    Room(const Shape& shape, Arena& arena)
+        : q(take_matrix(arena, kMaxPanel, shape.head_dim)),
+          out(take_matrix(arena, kMaxPanel, shape.value_dim)),
+          q_t(take_matrix(arena, shape.head_dim, kTile)),
+          out_t(take_matrix(arena, shape.value_dim, kTile)),
+          k(take_matrix(arena, kTile, shape.head_dim)),
+          v(take_matrix(arena, kTile, shape.value_dim)) {}
+
+    Matrix q, out;      // if narrow
+    Matrix q_t, out_t;  // if wide
+    Matrix k, v;
+  };
+
+  // Loads sign * q, and clears the output.
+  Products(const Problem& problem, const mask::Sequences& sequences, const Kernels& kernels, const Rows& rows,
+           float sign, const Room& room);
+  Products(const Products&) = delete;
+
+  // Turns to the next tile, which has a key. Its values are read only once they are added.
+  void take(const KeyList& keys);
+
+  // For some of the tile's keys and one panel of the rows.
+  void find_scores(const Matrix& scores, Interval keys, Interval panel) const;
+  void add_values(const Matrix& weights, Interval keys, Interval panel, const float* decay);
+
+  // [rows, Dv]. It ends the work.
+  Matrix output() const;
+
+ private:
+  Scattered fetch(const Tensor& tensor, Addresses& addresses, const Matrix& room) const;
+
+  const Problem& problem_;
+  const mask::Sequences& sequences_;
+  const Kernels& kernels_;
+  const Rows rows_;
+  const Room room_;
+  const bool narrow_;
+
+  int key_count_ = 0;
+  mask::KeyRow key_rows_[kTile];
+  bool all_exist_ = true, has_v_ = false;
+  Addresses k_addresses_, v_addresses_;
+  Scattered k_{}, v_{};
+};
+
+}  // namespace tilewise::cpu
