@@ -10,9 +10,8 @@
 namespace tilewise {
 
 template <class... Parts>
-std::string concat(const Parts&... parts) {
-  std::string text;
-  const auto append = [&]<class Part>(const Part& part) {
+void append(std::string& text, const Parts&... parts) {
+  const auto append_one = [&]<class Part>(const Part& part) {
     if constexpr (std::is_integral_v<Part>) {
       text += std::to_string(part);
     } else if constexpr (std::is_same_v<Part, DType> || std::is_same_v<Part, Device>) {
@@ -21,7 +20,13 @@ std::string concat(const Parts&... parts) {
       text += part;
     }
   };
-  (append(parts), ...);
+  (append_one(parts), ...);
+}
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::string text;
+  append(text, parts...);
   return text;
 }
 

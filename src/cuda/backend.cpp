@@ -26,8 +26,9 @@ class CudaBackend final : public Backend {
       return concat("q has dtype ", problem.dtype(),
                     "; the GPU kernels take bfloat16 and float16, so cast q, k and v to one of those");
     }
-    if (const int dim = max(shape.head_dim, shape.value_dim); dim > kMaxHeadDim) {
-      return concat("the head dim is ", dim, "; the GPU kernels take up to ", kMaxHeadDim);
+    if (shape.head_dim > kLatentHeadDim || shape.value_dim > kLatentValueDim) {
+      return concat("the head dims are ", shape.head_dim, " and ", shape.value_dim, "; the GPU kernels take up to ",
+                    kLatentHeadDim, " for q and k, and ", kLatentValueDim, " for v");
     }
     if (const auto& bias = problem.terms().bias; bias && bias->shape[2] > 1 && bias->shape[3] > 1) {
       if (const i64 stride = max(std::abs(bias->strides[2]), std::abs(bias->strides[3])); stride > kMaxLength) {
@@ -35,17 +36,27 @@ class CudaBackend final : public Backend {
       }
     }
     // The strips of both passes are numbered together, in 31 bits.
-    const auto& packing = problem.layout().packing;
-    const i64 strips =
-        ceil_div(max(shape.queries, shape.keys), kSmallestTile) + (packing ? packing->sequences() + 1 : 0);
+    const Layout& layout = problem.layout();
+    const bool is_packed = layout.cu_seqlens_q() != nullptr;
+    // A page table may be far wider than its sequences need, and only a backward pass has strips of keys.
+    const i64 strips = ceil_div(max(shape.queries, layout.is_paged() ? 0 : shape.keys), kSmallestTile) +
+                       (is_packed ? layout.sequences(shape) + 1 : 0);
     if (i64{shape.batch} * max(shape.heads, shape.kv_heads) > INT_MAX / 2 / max<i64>(1, strips)) {
       return concat("batch x heads x length is too large; the GPU kernels take up to 2^35");
+    }
+    // A grouped pass numbers the sums of its parts' rows.
+    if (i64{shape.batch} * shape.heads * shape.queries >
+            INT_MAX / 2 / (problem.deterministic() ? GroupList::kMostFixedParts : 1) &&
+        sweeps_for(workload_on_its_gpu(problem, Pass::forward)).back().grouped) {
+      return concat(
+          "batch x heads x queries is too large; the GPU kernel for few queries, indices and head dims above ",
+          kMaxHeadDim, " takes up to 2^30, or 2^25 with deterministic=True");
     }
     return std::nullopt;
   }
 
   TileShape tile_shape(const Problem& problem, Pass pass) const override {
-    return sweeps_for(workload_on_its_gpu(problem, pass)).front().tile;
+    return plan_tile(sweeps_for(workload_on_its_gpu(problem, pass)));
   }
 
   void clear(const Tensor& tensor, const Resources& resources) const override {

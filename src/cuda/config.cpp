@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <span>
 
+#include "cuda/staging.h"
 #include "scores/lower.h"
 
 namespace tilewise::cuda {
@@ -42,6 +44,10 @@ BiasPath path_in(const Sweep& sweep) {
 Sweep with_head_dims(const Workload& workload) {
   constexpr std::array kHeadDims{64, 96, 128, 192, kMaxHeadDim};
   const Shape& shape = workload.shape;
+  if (workload.is_latent()) {
+    return {
+        .family = workload.family, .head_dim = kLatentHeadDim, .value_dim = kLatentValueDim, .terms = workload.terms};
+  }
   const bool hopper = workload.family == Family::sm90;
   const bool forward = workload.pass == Pass::forward;
   int dim = *std::ranges::lower_bound(kHeadDims, max(shape.head_dim, shape.value_dim));
@@ -68,8 +74,8 @@ std::optional<TileShape> tile_that_terms_force(const Workload& workload, const S
 // Masks in general get tiles that divide the usual blocks of 128 x 128. Others pay only under a wide band.
 TileShape hopper_forward_tile(const Workload& workload, const Sweep& sweep) {
   if (const auto tile = tile_that_terms_force(workload, sweep)) return *tile;
-  // Packed sequences may all be short, and their total must not decide which kernel is compiled.
-  const int band_width = workload.packed ? 0 : workload.band_width;
+  // Packed or cached sequences may all be short, and their room must not decide which kernel is compiled.
+  const int band_width = workload.packed || workload.cached ? 0 : workload.band_width;
   // At small head dims softmax takes as long as the products, and a third warpgroup keeps the tensor cores busy.
   const bool three_groups = workload.shape.queries > 128 && band_width >= 2048;
   if (sweep.head_dim == 64) return {three_groups ? 192 : 128, 128};
@@ -164,6 +170,97 @@ std::span<const Choice> choices_for(const Workload& workload) {
   return is_sm80 ? kSm80Backward : kSm86Backward;
 }
 
+std::vector<Sweep> sweeps_by_head(const Workload& workload) {
+  Sweep sweep = with_head_dims(workload);
+  sweep.sums_dk = sweep.sums_dv = workload.pass == Pass::backward;
+  sweep.ordered = sweep.sums_dk && workload.deterministic;
+  sweep.terms.bias_path = path_in(sweep);
+  if (sweep.is_hopper()) return hopper_sweeps(workload, sweep);
+
+  const Choice choice = *std::ranges::lower_bound(choices_for(workload), sweep.head_dim, {}, &Choice::head_dim);
+  sweep.tile = choice.tile;
+  sweep.warps = choice.warps;
+  sweep.stages = choice.stages;
+  sweep.resident_blocks = choice.resident_blocks;
+  return {sweep};
+}
+
+// For sequences of about this many queries.
+Sweep grouped_sweep(const Workload& workload, int queries) {
+  Sweep sweep = with_head_dims(workload);
+  sweep.terms = {.kinds = workload.terms.kinds};
+  // Each lane reads its own elements of any bias.
+  if (sweep.terms.kinds.bias != scores::Bias::none) sweep.terms.kinds.bias = scores::Bias::per_element;
+  sweep.grouped = true;
+  sweep.indexed = workload.indexed;
+  sweep.values_in_keys = workload.values_in_keys && workload.is_latent();
+  sweep.fixed_splits = workload.deterministic;
+
+  // Larger blocks keep fewer loads in flight. Beyond 64 rows only a group's single read of K and V is worth that.
+  const int group = workload.shape.group();
+  const int most_rows = workload.is_latent() ? (workload.family == Family::sm86 ? 16 : 64) : group > 64 ? 128 : 64;
+  const i64 rows = i64{group} * (workload.indices_per_query ? 1 : queries);
+  sweep.tile = {static_cast<int>(std::bit_ceil(static_cast<u32>(clamp<i64>(rows, kWarpRows, most_rows)))),
+                sweep.head_dim <= 128 ? 64 : 32};
+  sweep.warps = sweep.tile.queries / kWarpRows * value_shares_of(sweep.value_dim);
+
+  constexpr int kReservedBytes = 1024;  // of each block
+  const bool is_light = sweep.value_dim <= 64 && !has_tile_terms(sweep.terms.kinds);
+  const int warps_in_registers = is_light ? 12 : 8;
+  sweep.resident_blocks =
+      min((shared_bytes_of(sweep.family) + kReservedBytes) / (sweep.shared_bytes() + kReservedBytes),
+          warps_in_registers / sweep.warps);
+  return sweep;
+}
+
+// Whether many queries need a grouped sweep too.
+bool needs_groups(const Workload& workload) {
+  if (workload.indexed || workload.is_latent()) return true;
+  // The sm80 loop for one head has no registers for pages. Deterministic, a cache rounds alike in any layout.
+  return workload.cached && workload.family != Family::sm90 &&
+         (workload.page_size > 0 || workload.packed || workload.deterministic);
+}
+
+// Whether few queries get one.
+bool prefers_groups(const Workload& workload) {
+  // Without a cache, a deterministic sequence rounds as it would if packed. Few keys are not worth three launches.
+  constexpr int kLeastKeys = 256;
+  return workload.cached || needs_groups(workload) ||
+         (!workload.packed && !workload.deterministic && !workload.terms.kinds.dropout &&
+          workload.shape.keys >= kLeastKeys);
+}
+
+std::vector<Sweep> forward_sweeps(const Workload& workload) {
+  constexpr int kFew = mask::TileMap::kFewQueries;
+  const int queries = workload.shape.queries;
+  if (workload.indices_per_query) return {grouped_sweep(workload, 1)};
+
+  std::vector<Sweep> sweeps;
+  if (queries > kFew || !prefers_groups(workload)) {
+    sweeps = needs_groups(workload) ? std::vector{grouped_sweep(workload, kMaxLength)} : sweeps_by_head(workload);
+    if (!workload.packed || !prefers_groups(workload)) return sweeps;
+    sweeps.front().served.begin = kFew + 1;
+  }
+  // Packed sequences that could all have as many queries probably do. Among others, most have one.
+  const int sequences = workload.packed ? max(1, workload.sequences) : 1;
+  const bool seem_alike = queries % sequences == 0 && queries / sequences <= kFew;
+  sweeps.push_back(grouped_sweep(workload, seem_alike ? queries / sequences : 1));
+  sweeps.back().served.end = kFew + 1;
+  return sweeps;
+}
+
+bool starts_with(const Tensor& k, const Tensor& v) {
+  return k.data == v.data && k.strides == v.strides && k.shape[3] >= v.shape[3];
+}
+
+// TMA is slow on boxes of few keys, and its coordinates have 31 bits.
+bool suits_tma(const Problem& problem, int page_size) {
+  constexpr int kLeastBoxKeys = 1;
+  const bool has_narrow_rows = max(problem.shape().head_dim, problem.shape().value_dim) <= 96;
+  return (page_size == 0 || box_keys_of(page_size, kWarp) >= (has_narrow_rows ? 2 : kLeastBoxKeys)) &&
+         cache_steps(problem.k()) && cache_steps(problem.v());
+}
+
 }  // namespace
 
 Terms Terms::of(const Problem& problem, const Gradients* gradients) {
@@ -175,7 +272,8 @@ Terms Terms::of(const Problem& problem, const Gradients* gradients) {
 
   const Shape& shape = problem.shape();
   terms.wide_bias = reads_elements && bias->dtype == DType::float32;
-  if (reads_elements && !problem.layout().packing) terms.bias_path = best_path(*bias);
+  if (reads_elements && problem.layout().cu_seqlens_q() == nullptr && !problem.layout().cache)
+    terms.bias_path = best_path(*bias);
   terms.bias_spans_batch = bias->shape[0] < shape.batch;
   terms.bias_spans_kv_heads = bias->shape[1] < shape.kv_heads;
   terms.stores_bias_gradient =
@@ -184,13 +282,23 @@ Terms Terms::of(const Problem& problem, const Gradients* gradients) {
 }
 
 Workload Workload::of(const Problem& problem, Pass pass, Family family, const Gradients* gradients) {
-  return {problem.shape(),
-          pass,
-          family,
-          problem.deterministic(),
-          band_width_of(problem),
-          problem.layout().packing.has_value(),
-          Terms::of(problem, gradients)};
+  const Layout& layout = problem.layout();
+  const int page_size = layout.is_paged() ? max(1, static_cast<int>(problem.k().shape[1])) : 0;
+  const bool indexed = layout.indices && pass == Pass::forward;
+  if (family == Family::sm90 && layout.cache && !suits_tma(problem, page_size)) family = Family::sm80;
+  return {.shape = problem.shape(),
+          .pass = pass,
+          .family = family,
+          .deterministic = problem.deterministic(),
+          .band_width = layout.indices ? 0 : band_width_of(problem),
+          .packed = layout.cu_seqlens_q() != nullptr,
+          .terms = Terms::of(problem, gradients),
+          .sequences = layout.sequences(problem.shape()),
+          .cached = layout.cache.has_value(),
+          .page_size = page_size,
+          .indexed = indexed,
+          .indices_per_query = indexed && layout.indices->shape[2] > 1 && layout.indices->strides[2] != 0,
+          .values_in_keys = starts_with(problem.k(), problem.v())};
 }
 
 int Sweep::shared_bytes() const {
@@ -200,6 +308,10 @@ int Sweep::shared_bytes() const {
     return rows * ceil_div(columns, kPanelColumns) * kPanelRowBytes;
   };
   const int keys_and_values = tile_bytes(tile.keys, head_dim) + tile_bytes(tile.keys, value_dim);
+  if (grouped) {
+    return tile_bytes(tile.queries, head_dim) +
+           (values_in_keys ? 2 * tile_bytes(tile.keys, head_dim) : keys_and_values);
+  }
   const int terms_bytes = tile_terms_bytes(terms.kinds, tile.queries, tile.keys);
   if (!is_backward()) {
     const int bitmaps = warps * round_up(tile.queries / warps, mask::kWordBits) * tile.keys / 8;
@@ -225,18 +337,13 @@ int Sweep::part_bytes() const {
 int Sweep::dq_sum_floats() const { return (head_dim + query_sums_of(terms.kinds) * warps) * tile.queries; }
 
 std::vector<Sweep> sweeps_for(const Workload& workload) {
-  Sweep sweep = with_head_dims(workload);
-  sweep.sums_dk = sweep.sums_dv = workload.pass == Pass::backward;
-  sweep.ordered = sweep.sums_dk && workload.deterministic;
-  sweep.terms.bias_path = path_in(sweep);
-  if (sweep.is_hopper()) return hopper_sweeps(workload, sweep);
+  return workload.pass == Pass::forward ? forward_sweeps(workload) : sweeps_by_head(workload);
+}
 
-  const Choice choice = *std::ranges::lower_bound(choices_for(workload), sweep.head_dim, {}, &Choice::head_dim);
-  sweep.tile = choice.tile;
-  sweep.warps = choice.warps;
-  sweep.stages = choice.stages;
-  sweep.resident_blocks = choice.resident_blocks;
-  return {sweep};
+TileShape plan_tile(const std::vector<Sweep>& sweeps) {
+  const Sweep& first = sweeps.front();
+  if (!first.grouped) return first.tile;
+  return {max(first.tile.queries, mask::TileMap::kFewQueries), first.tile.keys};
 }
 
 }  // namespace tilewise::cuda

@@ -10,6 +10,7 @@
 namespace tilewise::cuda {
 
 constexpr int kMaxHeadDim = 256;
+constexpr int kLatentHeadDim = 576, kLatentValueDim = 512;  // MLA's; forward only
 constexpr int kSmallestTile = 32;
 
 // A pass's score terms, and how it gets at a bias with a value for each element.
@@ -34,6 +35,14 @@ struct Workload {
   int band_width = 0;  // how many keys a query may see, if the mask is one band; else 0
   bool packed = false;
   Terms terms;
+
+  int sequences = 0;  // packed ones
+  bool cached = false;
+  int page_size = 0;                                // 0 without a page table
+  bool indexed = false, indices_per_query = false;  // forward only
+  bool values_in_keys = false;                      // whether v is the first columns of k
+
+  bool is_latent() const { return max(shape.head_dim, shape.value_dim) > kMaxHeadDim; }
 };
 
 // One launch of a main loop, which visits all of the plan's tiles.
@@ -51,7 +60,12 @@ struct Sweep {
   bool sums_dk = false, sums_dv = false;
   bool ordered = false;  // whether strips add to dQ in a fixed order
 
-  bool is_hopper() const { return family == Family::sm90; }
+  // Forward only; see device/sm80/group/forward.cuh. `tile.queries` then counts rows.
+  bool grouped = false;
+  bool indexed = false, values_in_keys = false, fixed_splits = false;
+  mask::Interval served{0, kMaxLength + 1};  // the sequences with this many queries
+
+  bool is_hopper() const { return family == Family::sm90 && !grouped; }
   bool is_backward() const { return sums_dk || sums_dv; }
   int threads() const { return warps * kWarp + (is_hopper() ? kWarpgroup : 0); }
 
@@ -62,7 +76,11 @@ struct Sweep {
   int dq_sum_floats() const;  // of one tile of queries
 };
 
-// The sweeps of a pass, which all have the same tile and head dims.
+// The sweeps of a pass. Backward they have the same tile and head dims. Forward, packed sequences with few queries may
+// have one of their own, which comes last.
 std::vector<Sweep> sweeps_for(const Workload& workload);
+
+// The tiles of the plan that they share.
+TileShape plan_tile(const std::vector<Sweep>& sweeps);
 
 }  // namespace tilewise::cuda

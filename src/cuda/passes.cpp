@@ -2,8 +2,8 @@
 
 #include <cmath>
 #include <limits>
+#include <tuple>
 
-#include "cuda/schedule.h"
 #include "cuda/variant.h"
 #include "scores/lower.h"
 
@@ -40,6 +40,10 @@ Launches::Launches(const Call& call, const mask::Plan& plan, Arena& workspace)
   const Workload workload = workload_on_its_gpu(call.problem, call.pass(), call.gradients);
   i64 part_bytes = 0;
   for (const Sweep& sweep : sweeps_for(workload)) {
+    if (sweep.grouped) {
+      launches_.push_back({.sweep = sweep, .grouped = {workload, sweep, plan, machine_of(call.problem), workspace}});
+      continue;
+    }
     const WorkList work = work_list(workload, sweep, plan.tiles, machine_of(call.problem));
     launches_.push_back({sweep, work, owners_of(workload)});
     part_bytes = max(part_bytes, i64{work.owners} * work.split_places() * sweep.part_bytes());
@@ -75,9 +79,18 @@ TensorMaps Launches::tensor_maps(const Sweep& sweep) const {
   };
   const auto [queries, keys] = sweep.tile;
   const auto& bias = call_.problem.terms().bias;
-  return {map(q_, queries, sweep.head_dim), map(k_, keys, sweep.head_dim), map(v_, keys, sweep.value_dim),
-          bias && sweep.terms.bias_path == BiasPath::tiles ? map(bias_rows(*bias), kWarpgroupRows, keys) : TensorMap{},
-          sweep.is_backward() ? map(d_out_, queries, sweep.value_dim) : TensorMap{}};
+  TensorMaps maps{.q = map(q_, queries, sweep.head_dim)};
+  if (const mask::Sequences& sequences = plan_.tiles.sequences; sequences.cached) {
+    const int box_keys = sequences.paged ? box_keys_of(sequences.pages.size.value, keys) : keys;
+    std::tie(maps.k, maps.k_steps) = cache_map(k_, box_keys, sweep.head_dim);
+    std::tie(maps.v, maps.v_steps) = cache_map(v_, box_keys, sweep.value_dim);
+  } else {
+    maps.k = map(k_, keys, sweep.head_dim);
+    maps.v = map(v_, keys, sweep.value_dim);
+  }
+  if (bias && sweep.terms.bias_path == BiasPath::tiles) maps.bias = map(bias_rows(*bias), kWarpgroupRows, keys);
+  if (sweep.is_backward()) maps.d_out = map(d_out_, queries, sweep.value_dim);
+  return maps;
 }
 
 void Launches::enqueue(const Stream& stream) const {
@@ -96,14 +109,15 @@ Module Launches::module_of(const Launch& launch, const Stream& stream) const {
 
 template <class Params>
 void Launches::run_sweep(const Launch& launch, const Stream& stream, const Module& module, Params params) const {
-  const auto& [sweep, work, owners] = launch;
+  const Sweep& sweep = launch.sweep;
+  const WorkList& work = launch.work;
+  const TensorMaps maps = sweep.is_hopper() ? tensor_maps(sweep) : TensorMaps{};
   const char* const kernel = sweep.is_backward() ? "attention_backward" : "attention_forward";
   const mask::Leaf* const program = plan_.program.leaves.data();
   params.work = work;
-  for (u32& first = params.work.first_owner; first < owners; first += work.owners) {
+  for (u32& first = params.work.first_owner; first < launch.owners; first += work.owners) {
     if (sweep.is_hopper() || sweep.ordered) stream.zero(work.drawn, sizeof(*work.drawn));
     if (sweep.is_hopper()) {
-      const TensorMaps maps = tensor_maps(sweep);
       const i64 blocks = min<i64>(work.size(), stream.machine().multiprocessors);
       module.launch(kernel, {blocks, sweep.threads(), sweep.shared_bytes()}, &params, program, &maps);
     } else {
@@ -112,6 +126,17 @@ void Launches::run_sweep(const Launch& launch, const Stream& stream, const Modul
   }
   params.work = work;
   module.launch("join_strips", {i64{work.owners} * work.split_strips() * sweep.shares(), kWarp}, &params);
+}
+
+void Launches::run_grouped(const Launch& launch, const Module& module, const ForwardParams& forward) const {
+  const GroupWork& work = launch.grouped;
+  const GroupParams params{forward, plan_.indices, work.list};
+  const mask::Leaf* const program = plan_.program.leaves.data();
+  if (work.list.most_tiles == 0) return;
+  module.launch("deal_strips", {1, min(round_up(work.strips, kWarp), GroupList::kDealingThreads)}, &params, program);
+  const i64 blocks = i64{work.list.most_tiles} + work.most_parts;
+  module.launch("attention_forward", {blocks, launch.sweep.threads(), launch.sweep.shared_bytes()}, &params, program);
+  module.launch("merge_parts", {i64{work.most_split_tiles} * work.list.most_rows, work.merging_warps * kWarp}, &params);
 }
 
 void Launches::forward(const Stream& stream) const {
@@ -127,7 +152,13 @@ void Launches::forward(const Stream& stream) const {
       .scale = scale_of(call_.problem, launches_.front().sweep.terms.kinds),
       .terms = scores::inputs_of(call_.problem),
       .skip_counts = counts == nullptr ? nullptr : reinterpret_cast<u64*>(&counts->softmax_tested)};
-  run_sweep(launches_.front(), stream, module_of(launches_.front(), stream), params);
+  for (const Launch& launch : launches_) {
+    if (launch.sweep.grouped) {
+      run_grouped(launch, module_of(launch, stream), params);
+    } else {
+      run_sweep(launch, stream, module_of(launch, stream), params);
+    }
+  }
 }
 
 void Launches::backward(const Stream& stream) const {

@@ -4,6 +4,7 @@
 #include "backend.h"
 #include "cuda/config.h"
 #include "cuda/module.h"
+#include "cuda/schedule.h"
 #include "cuda/staging.h"
 #include "cuda/term_sums.h"
 
@@ -21,7 +22,8 @@ class Launches {
   struct Launch {
     Sweep sweep;
     WorkList work;
-    u32 owners;  // in all, of which `work` may take only some at a time
+    u32 owners;         // in all, of which `work` may take only some at a time
+    GroupWork grouped;  // in place of those
   };
 
   void forward(const Stream& stream) const;
@@ -30,6 +32,7 @@ class Launches {
   Module module_of(const Launch& launch, const Stream& stream) const;
   template <class Params>
   void run_sweep(const Launch& launch, const Stream& stream, const Module& module, Params params) const;
+  void run_grouped(const Launch& launch, const Module& module, const ForwardParams& forward) const;
   TensorMaps tensor_maps(const Sweep& sweep) const;
   i64 query_tiles() const;
 

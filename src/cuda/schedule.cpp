@@ -74,6 +74,13 @@ void choose_splits(const Workload& workload, const Sweep& sweep, const mask::Til
   }
 }
 
+// Where sequences with few queries have a sweep of their own, the order starts with the strips of the others.
+int most_strips(const Workload& workload, const Sweep& sweep, const mask::TileMap& tiles) {
+  if (sweep.served.begin == 0 || tiles.strips > mask::TileMap::kSortWindow) return tiles.strips;
+  const int queries = workload.shape.queries;
+  return min(tiles.strips, queries / tiles.owned.size + queries / sweep.served.begin);
+}
+
 }  // namespace
 
 u32 owners_of(const Workload& workload) {
@@ -95,7 +102,7 @@ WorkList work_list(const Workload& workload, const Sweep& sweep, const mask::Til
   }
   WorkList work{.owners = static_cast<u32>(owners),
                 .heads = static_cast<u32>(heads),
-                .strips = static_cast<u32>(tiles.strips),
+                .strips = static_cast<u32>(most_strips(workload, sweep, tiles)),
                 .group = shape.group(),
                 .batches = static_cast<u32>(by_batch ? shape.batch : 0),
                 .first_parts = 1,
@@ -109,6 +116,52 @@ WorkList work_list(const Workload& workload, const Sweep& sweep, const mask::Til
   const u32 outlier = work.first_parts > 1 ? work.first_parts : 0;
   work.lead = sweep.ordered ? outlier : max(outlier, work.strips / 64);
   return work;
+}
+
+GroupWork::GroupWork(const Workload& workload, const Sweep& sweep, const mask::Plan& plan, Machine machine,
+                     Arena& workspace) {
+  const Shape& shape = workload.shape;
+  const i64 group = shape.group();
+  const i64 tile_rows = sweep.tile.queries;
+  const i64 owners = group == 0 ? 0 : i64{shape.batch} * shape.kv_heads;
+  const i64 sequences = workload.packed ? workload.sequences + 1 : 1;  // of an owner
+  const i64 queries = min<i64>(shape.queries, sequences * (sweep.served.end - 1));
+  const i64 runs = workload.indices_per_query ? queries : most_strips(workload, sweep, plan.tiles);
+  const i64 tiles = owners * ((queries * group + runs * (tile_rows - 1)) / tile_rows);
+  const i64 rows = clamp<i64>(group * (workload.indices_per_query ? 1 : queries), 1, tile_rows);
+  const int blocks = machine.multiprocessors * sweep.resident_blocks;
+  const int candidates = workload.indexed ? plan.indices.count : shape.keys;
+
+  i64 sums = 0;
+  if (sweep.fixed_splits) {
+    // A split sequence has at most this many parts for all of its queries together.
+    const i64 parts = GroupList::fixed_parts(max(1, sweep.served.begin), candidates);
+    const i64 query_parts = parts == 1 ? 0 : min(parts * queries, sequences * GroupList::kMostFixedParts);
+    most_parts = static_cast<int>(owners * query_parts * ceil_div(group, tile_rows));
+    sums = owners * query_parts * group;
+  } else if (const i64 visits = ceil_div(candidates, plan.tiles.visited.size); visits > 1) {
+    most_parts = static_cast<int>(min<i64>(blocks, tiles * visits));
+    sums = most_parts * rows;
+  }
+  strips = static_cast<int>(owners * plan.tiles.strips);
+  most_split_tiles = static_cast<int>(min<i64>(tiles, most_parts / 2));
+  // A warp merges 8 parts at a time. How many warps there are decides the order of the sum.
+  const i64 parts_of_equals = sweep.fixed_splits ? GroupList::kMostFixedParts : blocks / max<i64>(1, tiles);
+  merging_warps = static_cast<int>(clamp<i64>(ceil_div<i64>(parts_of_equals, 8), 2, GroupList::kMostMergingWarps));
+
+  list = {.served = sweep.served,
+          .group = mask::Divisor::of(max(1, shape.group())),
+          .batch = shape.batch,
+          .kv_heads = shape.kv_heads,
+          .blocks = most_parts,
+          .most_tiles = static_cast<int>(tiles),
+          .most_rows = static_cast<int>(rows),
+          .counts = workspace.take<GroupList::Counts>(1),
+          .tiles = workspace.take<RowTile>(tiles),
+          .tile_of_part = workspace.take<int>(most_parts),
+          .visits = workspace.take<int>(strips),
+          .sums = workspace.take<float>(sums * sweep.value_dim),
+          .row_sums = workspace.take<RowSum>(sums)};
 }
 
 }  // namespace tilewise::cuda

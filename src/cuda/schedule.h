@@ -11,4 +11,15 @@ u32 owners_of(const Workload& workload);
 // All but its pointers.
 WorkList work_list(const Workload& workload, const Sweep& sweep, const mask::TileMap& tiles, Machine machine);
 
+// A grouped sweep's list, with its place in the workspace, and the launches that it needs.
+struct GroupWork {
+  GroupWork() = default;
+  GroupWork(const Workload& workload, const Sweep& sweep, const mask::Plan& plan, Machine machine, Arena& workspace);
+
+  GroupList list{};
+  int strips = 0;
+  int most_parts = 0, most_split_tiles = 0;
+  int merging_warps = 0;
+};
+
 }  // namespace tilewise::cuda

@@ -1,6 +1,8 @@
 #include "cuda/staging.h"
 
+#include <climits>
 #include <memory>
+#include <numeric>
 
 #include "cuda/module.h"
 #include "cuda/variant.h"
@@ -15,8 +17,17 @@ Rows rows_of(const Tensor& tensor) {
   // The stride of an axis with one entry means nothing, and may be anything.
   const auto stride = [&](int axis) { return tensor.shape[axis] == 1 ? kVectorColumns : tensor.strides[axis]; };
   const auto size = [&](int axis) { return static_cast<int>(tensor.shape[axis]); };
-  return {
-      static_cast<u16*>(tensor.data), stride(0), stride(1), stride(2), stride(3), size(0), size(1), size(2), size(3)};
+  // Pages of one token need no finer step than their own.
+  const i64 token_stride = size(1) == 1 && stride(0) > 0 && stride(0) < kWrapStride ? stride(0) : stride(1);
+  return {static_cast<u16*>(tensor.data),
+          stride(0),
+          token_stride,
+          stride(2),
+          stride(3),
+          size(0),
+          size(1),
+          size(2),
+          size(3)};
 }
 
 i64 row_count(const Rows& rows) { return i64{rows.batch} * rows.tokens * rows.heads; }
@@ -34,6 +45,60 @@ void copy(const Stream& stream, const Rows& from, const Rows& to) {
   Module(stream, copy_source()).launch("copy_rows", {blocks, kHelperThreads}, &from, &to);
 }
 
+Rows without_gaps(Rows rows) {
+  rows.columns = round_up(rows.columns, kVectorColumns);
+  rows.column_stride = 1;
+  rows.head_stride = rows.columns;
+  rows.token_stride = rows.head_stride * max(1, rows.heads);
+  rows.batch_stride = rows.token_stride * max(1, rows.tokens);
+  return rows;
+}
+
+// See `encode`.
+struct EndAxis {
+  i64 stride, size;
+};
+
+// One step serves both pages and tokens. It reaches a page further than there are, for the packed padding.
+struct CacheAxis : EndAxis {
+  explicit CacheAxis(const Rows& rows) {
+    const i64 page_stride = rows.batch > 1 ? rows.batch_stride : 0;
+    stride = std::gcd(page_stride, rows.token_stride);
+    const i64 page = min<i64>(page_stride / stride, INT_MAX);
+    const i64 token = rows.token_stride / stride;
+    size = page * rows.batch + token * rows.tokens + 1;
+    steps = {static_cast<int>(page), static_cast<int>(token)};
+  }
+
+  CacheSteps steps{};
+};
+
+// The axes are (column, token, head, batch, wrap). TMA checks each coordinate against its own axis alone, and that lets
+// it stop at the end of a packed or cached sequence, where it would otherwise read NaNs. The token axis is then
+// kPackedSpan long, and a run of tokens is addressed as its last ones. In place of the batch, an `end` axis moves that
+// end to the run's. The wrap axis takes kPackedSpan tokens off again, by overflowing the 64-bit address.
+TensorMap encode(const Rows& rows, int box_tokens, int tile_columns, std::optional<EndAxis> end) {
+  const auto size = [](i64 count) { return static_cast<cuuint64_t>(max<i64>(1, count)); };
+  const auto bytes = [](i64 stride) { return static_cast<cuuint64_t>(stride) * sizeof(u16); };
+  const std::array sizes{size(rows.columns), size(end ? kPackedSpan : rows.tokens), size(rows.heads),
+                         size(end ? end->size : rows.batch), size(end ? kPackedSpan + 1 : 1)};
+  const std::array strides{bytes(rows.token_stride), bytes(rows.head_stride),
+                           bytes(end ? end->stride : rows.batch_stride), bytes(kWrapStride - rows.token_stride)};
+  const cuuint32_t panel_columns = tma_panel_columns(tile_columns);
+  const std::array<cuuint32_t, 5> box{panel_columns, static_cast<cuuint32_t>(box_tokens), 1, 1, 1};
+  const auto swizzle = panel_columns == kPanelColumns ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  const std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
+
+  static_assert(sizeof(TensorMap) == sizeof(CUtensorMap) && alignof(TensorMap) >= alignof(CUtensorMap));
+  TensorMap map{};
+  driver().check(driver().encode_tensor_map(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                            sizes.size(), rows.data, sizes.data(), strides.data(), box.data(),
+                                            steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                 "describing a tensor for TMA");
+  return map;
+}
+
 }  // namespace
 
 Rows Staging::stage(const Tensor& tensor, std::vector<Staged>& list) {
@@ -41,12 +106,7 @@ Rows Staging::stage(const Tensor& tensor, std::vector<Staged>& list) {
   if (is_usable(original)) return original;
 
   // An empty tensor gets one row, which is never touched: a tensor map needs an address.
-  Rows stand_in = original;
-  stand_in.columns = round_up(original.columns, kVectorColumns);
-  stand_in.column_stride = 1;
-  stand_in.head_stride = stand_in.columns;
-  stand_in.token_stride = stand_in.head_stride * max(1, original.heads);
-  stand_in.batch_stride = stand_in.token_stride * max(1, original.tokens);
+  Rows stand_in = without_gaps(original);
   stand_in.data = workspace_.take<u16>(max<i64>(1, row_count(original)) * stand_in.columns);
   if (row_count(original) > 0) list.push_back({original, stand_in});
   return stand_in;
@@ -77,31 +137,20 @@ Rows bias_rows(Tensor bias) {
   return rows_of(bias);
 }
 
-// The axes are (column, token, head, batch, wrap). TMA checks each coordinate against its own axis alone, and that lets
-// it stop at the end of a packed sequence, where it would otherwise read the next one's NaNs. The token axis is then
-// kPackedSpan long, and a sequence is addressed as its last tokens. The batch axis steps by tokens too, and moves that
-// end to the sequence's. The wrap axis takes kPackedSpan tokens off again, by overflowing the 64-bit address.
 TensorMap tensor_map(const Rows& rows, int tile_tokens, int tile_columns, bool packed) {
-  const auto size = [](int count) { return static_cast<cuuint64_t>(max(1, count)); };
-  const auto bytes = [](i64 stride) { return static_cast<cuuint64_t>(stride) * sizeof(u16); };
-  const std::array sizes{size(rows.columns), size(packed ? kPackedSpan : rows.tokens), size(rows.heads),
-                         size(packed ? rows.tokens + 1 : rows.batch), size(packed ? kPackedSpan + 1 : 1)};
-  const std::array strides{bytes(rows.token_stride), bytes(rows.head_stride),
-                           bytes(packed ? rows.token_stride : rows.batch_stride),
-                           bytes(kWrapStride - rows.token_stride)};
-  const cuuint32_t panel_columns = tma_panel_columns(tile_columns);
-  const std::array<cuuint32_t, 5> box{panel_columns, static_cast<cuuint32_t>(tile_tokens), 1, 1, 1};
-  const auto swizzle = panel_columns == kPanelColumns ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
-  const std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
+  const EndAxis tokens{rows.token_stride, rows.tokens + 1};
+  return encode(rows, tile_tokens, tile_columns, packed ? std::optional(tokens) : std::nullopt);
+}
 
-  static_assert(sizeof(TensorMap) == sizeof(CUtensorMap) && alignof(TensorMap) >= alignof(CUtensorMap));
-  TensorMap map{};
-  driver().check(driver().encode_tensor_map(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                                            sizes.size(), rows.data, sizes.data(), strides.data(), box.data(),
-                                            steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-                 "describing a tensor for TMA");
-  return map;
+std::optional<CacheSteps> cache_steps(const Tensor& tensor) {
+  const Rows rows = rows_of(tensor);
+  const CacheAxis axis(is_usable(rows) ? rows : without_gaps(rows));
+  return axis.size <= INT_MAX ? std::optional(axis.steps) : std::nullopt;
+}
+
+std::pair<TensorMap, CacheSteps> cache_map(const Rows& rows, int box_keys, int tile_columns) {
+  const CacheAxis axis(rows);
+  return {encode(rows, box_keys, tile_columns, axis), axis.steps};
 }
 
 }  // namespace tilewise::cuda

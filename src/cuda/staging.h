@@ -1,6 +1,7 @@
 // Kernels want rows of aligned 16-byte vectors. A tensor in any other layout goes through a copy in the workspace.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/arena.h"
@@ -40,5 +41,9 @@ Rows bias_rows(Tensor bias);
 
 // For those, and for rows that Staging returned: TMA boxes of one panel of a tile, swizzled as Tile expects.
 TensorMap tensor_map(const Rows& rows, int tile_tokens, int tile_columns, bool packed);
+
+// The same for k or v in a cache, which needs steps. A huge one with odd strides may have none.
+std::optional<CacheSteps> cache_steps(const Tensor& tensor);
+std::pair<TensorMap, CacheSteps> cache_map(const Rows& rows, int box_keys, int tile_columns);
 
 }  // namespace tilewise::cuda

@@ -1,6 +1,7 @@
 #include "cuda/variant.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/environment.h"
 #include "core/text.h"
@@ -8,34 +9,58 @@
 namespace tilewise::cuda {
 namespace {
 
-std::string constant(std::string_view name, int value) {
-  return concat("static constexpr int ", name, " = ", value, ";\n");
-}
+// The text of a struct Variant. Each call writes one, so it goes straight into one buffer.
+class VariantText {
+ public:
+  VariantText() {
+    constexpr std::size_t kUsualBytes = 2048;
+    text_.reserve(kUsualBytes);
+    add("#include \"cuda/device/ptx/numbers.cuh\"\n#include \"mask/program.h\"\n#include "
+        "\"cuda/device/term_params.h\"\n",
+        "namespace tilewise::cuda {\nstruct Variant {\n");
+  }
 
-std::string constant(std::string_view name, bool value) {
-  return concat("static constexpr bool ", name, " = ", value ? "true" : "false", ";\n");
-}
+  template <class... Parts>
+  VariantText& add(const Parts&... parts) {
+    append(text_, parts...);
+    return *this;
+  }
 
-// Only the opcodes are compiled in. Bounds and tensors stay arguments, so masks of one form share their kernels.
-std::string program_type(const mask::Program& program) {
-  std::string ops;
-  for (const mask::Op op : program.ops) ops += concat(ops.empty() ? "" : ", ", "mask::Op{", static_cast<int>(op), "}");
-  return concat("using Program = mask::FixedProgram<", ops, ">;\n");
-}
+  VariantText& constant(std::string_view name, int value) {
+    return add("static constexpr int ", name, " = ", value, ";\n");
+  }
+  VariantText& constant(std::string_view name, bool value) {
+    return add("static constexpr bool ", name, " = ", value, ";\n");
+  }
 
-std::string terms_constant(scores::Kinds kinds) {
-  const auto bias = [](scores::Bias kind) { return concat("scores::Bias{", static_cast<int>(kind), "}"); };
-  return concat("static constexpr scores::Kinds kTerms{.bias = ", bias(kinds.bias), ", .gate = scores::Gate{",
-                static_cast<int>(kinds.gate), "}, .softcap = ", kinds.softcap, ", .alibi = ", kinds.alibi,
-                ", .sinks = ", kinds.sinks, ", .dropout = ", kinds.dropout, ", .skips = ", kinds.skips,
-                ", .d_bias = ", bias(kinds.d_bias), ", .d_gate = ", kinds.d_gate, ", .d_sinks = ", kinds.d_sinks,
-                "};\n");
-}
+  // Only the opcodes are compiled in. Bounds and tensors stay arguments, so masks of one form share their kernels.
+  VariantText& program(const mask::Program& program) {
+    const char* separator = "using Program = mask::FixedProgram<";
+    for (const mask::Op op : program.ops) add(std::exchange(separator, ", "), "mask::Op{", static_cast<int>(op), "}");
+    return add(">;\n");
+  }
 
-std::string source_of(std::string_view file, const std::string& members) {
-  return concat(
-      "#include \"cuda/device/ptx/numbers.cuh\"\n#include \"mask/program.h\"\n#include \"cuda/device/term_params.h\"\n",
-      "namespace tilewise::cuda {\nstruct Variant {\n", members, "};\n}\n", "#include \"cuda/device/", file, "\"\n");
+  VariantText& terms(scores::Kinds kinds) {
+    return add("static constexpr scores::Kinds kTerms{.bias = scores::Bias{", static_cast<int>(kinds.bias),
+               "}, .gate = scores::Gate{", static_cast<int>(kinds.gate), "}, .softcap = ", kinds.softcap,
+               ", .alibi = ", kinds.alibi, ", .sinks = ", kinds.sinks, ", .dropout = ", kinds.dropout,
+               ", .skips = ", kinds.skips, ", .d_bias = scores::Bias{", static_cast<int>(kinds.d_bias),
+               "}, .d_gate = ", kinds.d_gate, ", .d_sinks = ", kinds.d_sinks, "};\n");
+  }
+
+  std::string read_by(std::string_view file) {
+    add("};\n}\n#include \"cuda/device/", file, "\"\n");
+    return std::move(text_);
+  }
+
+ private:
+  std::string text_;
+};
+
+std::string_view file_of(const Sweep& sweep) {
+  if (sweep.grouped) return "sm80/group/forward.cuh";
+  if (sweep.is_hopper()) return sweep.is_backward() ? "sm90/backward.cuh" : "sm90/forward.cuh";
+  return sweep.is_backward() ? "sm80/backward.cuh" : "sm80/forward.cuh";
 }
 
 }  // namespace
@@ -43,45 +68,55 @@ std::string source_of(std::string_view file, const std::string& members) {
 std::string attention_source(const Variant& variant, const mask::Plan& plan) {
   const Sweep& sweep = variant.sweep;
   const Terms& terms = sweep.terms;
-  return source_of(concat(sweep.is_hopper() ? "sm90/" : "sm80/", sweep.is_backward() ? "backward.cuh" : "forward.cuh"),
-                   concat("using Element = ", variant.dtype == DType::bfloat16 ? "BFloat16" : "Float16", ";\n",
-                          program_type(plan.program),                                                                 //
-                          terms_constant(terms.kinds),                                                                //
-                          constant("kWideBias", terms.wide_bias),                                                     //
-                          concat("static constexpr BiasPath kBiasPath{", static_cast<int>(terms.bias_path), "};\n"),  //
-                          constant("kStoresBiasGradient", terms.stores_bias_gradient),                                //
-                          constant("kHopper", sweep.is_hopper()),                                                     //
-                          constant("kBackward", sweep.is_backward()),                                                 //
-                          constant("kSumsDk", sweep.sums_dk),                                                         //
-                          constant("kSumsDv", sweep.sums_dv),                                                         //
-                          constant("kOrdered", sweep.ordered),                                                        //
-                          constant("kPacked", plan.tiles.sequences.packed),                                           //
-                          constant("kStoredPlan", plan.tiles.stored),                                                 //
-                          constant("kHeadDim", sweep.head_dim),                                                       //
-                          constant("kValueDim", sweep.value_dim),                                                     //
-                          constant("kTileQueries", sweep.tile.queries),                                               //
-                          constant("kTileKeys", sweep.tile.keys),                                                     //
-                          constant("kWarps", sweep.warps),                                                            //
-                          constant("kStages", sweep.stages),                                                          //
-                          constant("kResidentBlocks", sweep.resident_blocks),                                         //
-                          constant("kSharedBytes", sweep.shared_bytes()),                                             //
-                          constant("kPartBytes", sweep.part_bytes()),                                                 //
-                          constant("kDqSumBytes", sweep.dq_sum_floats() * 4),                                         //
-                          constant("kNegativeScale", variant.negative_scale && !terms.kinds.changes_scores()),        //
-                          constant("kWatchdog", is_switched_on("TILEWISE_WATCHDOG"))));
+  const mask::TileMap& tiles = plan.tiles;
+  return VariantText()
+      .add("using Element = ", variant.dtype == DType::bfloat16 ? "BFloat16" : "Float16", ";\n")
+      .program(plan.program)
+      .terms(terms.kinds)
+      .constant("kWideBias", terms.wide_bias)
+      .add("static constexpr BiasPath kBiasPath{", static_cast<int>(terms.bias_path), "};\n")
+      .constant("kStoresBiasGradient", terms.stores_bias_gradient)
+      .constant("kHopper", sweep.is_hopper())
+      .constant("kBackward", sweep.is_backward())
+      .constant("kSumsDk", sweep.sums_dk)
+      .constant("kSumsDv", sweep.sums_dv)
+      .constant("kOrdered", sweep.ordered)
+      .constant("kGrouped", sweep.grouped)
+      .constant("kIndexed", sweep.indexed)
+      .constant("kValuesInKeys", sweep.values_in_keys)
+      .constant("kFixedSplits", sweep.fixed_splits)
+      .constant("kPacked", tiles.sequences.packed)
+      .constant("kCached", tiles.sequences.cached)
+      .constant("kPaged", tiles.sequences.paged)
+      .constant("kStoredPlan", tiles.stored)
+      .constant("kHeadDim", sweep.head_dim)
+      .constant("kValueDim", sweep.value_dim)
+      .constant("kTileQueries", sweep.tile.queries)
+      .constant("kTileKeys", sweep.tile.keys)
+      .constant("kPlanQueries", (tiles.owned.of_keys ? tiles.visited : tiles.owned).size)
+      .constant("kPlanKeys", (tiles.owned.of_keys ? tiles.owned : tiles.visited).size)
+      .constant("kWarps", sweep.warps)
+      .constant("kStages", sweep.stages)
+      .constant("kResidentBlocks", sweep.resident_blocks)
+      .constant("kSharedBytes", sweep.shared_bytes())
+      .constant("kPartBytes", sweep.part_bytes())
+      .constant("kDqSumBytes", sweep.dq_sum_floats() * 4)
+      .constant("kNegativeScale", variant.negative_scale && !terms.kinds.changes_scores())
+      .constant("kWatchdog", is_switched_on("TILEWISE_WATCHDOG"))
+      .read_by(file_of(sweep));
 }
 
 std::string planning_source(const mask::Program& program) {
   const bool gated = std::ranges::count(program.ops, mask::Op::kept_blocks) > 0;
-  return source_of(gated ? "gate_planning.cuh" : "planning.cuh", program_type(program));
+  return VariantText().program(program).read_by(gated ? "gate_planning.cuh" : "planning.cuh");
 }
 
-std::string choosing_source() { return source_of("choosing.cuh", ""); }
+std::string choosing_source() { return VariantText().read_by("choosing.cuh"); }
 
-std::string term_gradients_source() { return source_of("term_gradients.cuh", ""); }
+std::string term_gradients_source() { return VariantText().read_by("term_gradients.cuh"); }
 
-std::string writing_source() { return source_of("writing.cuh", ""); }
+std::string writing_source() { return VariantText().read_by("writing.cuh"); }
 
-std::string copy_source() { return source_of("copy.cuh", ""); }
+std::string copy_source() { return VariantText().read_by("copy.cuh"); }
 
 }  // namespace tilewise::cuda

@@ -48,7 +48,7 @@ void sort_strips(const TileMap& tiles, i64 set) {
   for (int rank = 0; rank < tiles.strips; ++rank) order[rank] = tiles.causal_rank(rank);
   for (int window = 0; window < tiles.strips; window += TileMap::kSortWindow) {
     std::stable_sort(order + window, order + min(window + TileMap::kSortWindow, tiles.strips),
-                     [&](int a, int b) { return bit_width(counts[a]) > bit_width(counts[b]); });
+                     [&](int a, int b) { return tiles.length_class(counts, a) > tiles.length_class(counts, b); });
   }
 }
 

@@ -19,6 +19,9 @@ struct TileMap {
   // Only this many strips are sorted together, since the sort takes quadratic time.
   static constexpr int kSortWindow = 2048;
 
+  // A GPU has another kernel for sequences with no more queries than this.
+  static constexpr int kFewQueries = 32;
+
   Sequences sequences;
   Tiling owned, visited;  // the side that strips own, and the other; tiles of queries are multiples of 32
   int strips;             // the ids of `owned` in a batch entry
@@ -102,18 +105,31 @@ struct TileMap {
     return found.some_visible && (found.some_hidden || tile.keys.end - tile.keys.begin < tile_keys);
   }
 
+  // Packed queries over a cache mix such sequences with long chunks.
+  TILEWISE_INLINE bool is_decoding(Slice slice) const {
+    return sequences.packed && sequences.cached && slice.queries <= kFewQueries;
+  }
+
+  // What `order` goes by. Long chunks precede all other ids, so that their kernel can stop after them.
+  TILEWISE_INLINE int length_class(const int* counts_of_set, int id) const {
+    const int length = bit_width(counts_of_set[id]);
+    if (!sequences.packed || !sequences.cached) return length;
+    const PlacedTile strip = strip_with_id(0, 0, id);
+    return strip.exists && !is_decoding(strip.slice) ? kWordBits + length : length;
+  }
+
   // Enters one strip into `order`, once all counts are known. Strips within a factor of two keep their sequence,
   // since neighbours read the same tiles and should run together.
   template <class Team = Alone>
   TILEWISE_INLINE void place(i64 index) const {
     const int id = static_cast<int>(index % strips);
     const i64 first = index - id;
-    const int length = bit_width(counts[index]);
+    const int length = length_class(counts + first, id);
     const int own = causal_rank(id);
     const int window = own / kSortWindow * kSortWindow;
     int ahead = 0;
     for (int other = window + Team::rank(); other < min(window + kSortWindow, strips); other += Team::kSize) {
-      const int other_length = bit_width(counts[first + causal_rank(other)]);
+      const int other_length = length_class(counts + first, causal_rank(other));
       ahead += other_length > length || (other_length == length && other < own) ? 1 : 0;
     }
     ahead = Team::reduce(ahead, [](int a, int b) { return a + b; });

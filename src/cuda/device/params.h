@@ -1,6 +1,7 @@
 // The kernels' arguments. The host compiler and NVRTC both read this, so they agree on every layout.
 #pragma once
 
+#include "cuda/device/group_list.h"
 #include "cuda/device/term_params.h"
 #include "cuda/device/work_list.h"
 #include "mask/tile_map.h"
@@ -22,17 +23,30 @@ constexpr int tma_panel_columns(int head_dim) {
   return head_dim % kPanelColumns == 0 ? kPanelColumns : kPanelColumns / 2;
 }
 
+constexpr int value_shares_of(int value_dim) { return ceil_div(value_dim, 256); }
+
 constexpr int kPackedSpan = 1 << 30;  // see `tensor_map`
 
 struct alignas(128) TensorMap {
   u64 opaque[16];
 };
 
+// How far a page and a token move the end of a run of keys, along that axis of a cache's tensor map.
+struct CacheSteps {
+  int page, token;
+};
+
+// The keys in a box of that map: the largest power of two that divides both a page and a tile.
+TILEWISE_INLINE constexpr int box_keys_of(int page_size, int tile_keys) {
+  return min(page_size & -page_size, tile_keys);
+}
+
 // The inputs as Hopper's main loops load them.
 struct TensorMaps {
   TensorMap q, k, v;
   TensorMap bias;   // for BiasPath::tiles
   TensorMap d_out;  // backward only
+  CacheSteps k_steps, v_steps;
 };
 
 // A [batch, tokens, heads, columns] tensor of 16-bit elements. Only `copy_rows` takes any; for the other kernels each
@@ -42,8 +56,11 @@ struct Rows {
   i64 batch_stride, token_stride, head_stride, column_stride;
   int batch, tokens, heads, columns;
 
+  TILEWISE_INLINE i64 offset(int batch_index, int token, int head) const {
+    return batch_index * batch_stride + token * token_stride + head * head_stride;
+  }
   TILEWISE_INLINE u16* row(int batch_index, int token, int head) const {
-    return data + batch_index * batch_stride + token * token_stride + head * head_stride;
+    return data + offset(batch_index, token, head);
   }
 };
 
@@ -84,6 +101,12 @@ struct ForwardParams {
   Scale scale;
   scores::Inputs terms;
   u64* skip_counts;  // TileCounts' two for softmax; may be null
+};
+
+// `list` takes the place of `work`.
+struct GroupParams : ForwardParams {
+  mask::Indices indices;
+  GroupList list;
 };
 
 // What the backward pass needs of one tile of queries: weight = 2^((score - pivot) * scale.log2 - offset).

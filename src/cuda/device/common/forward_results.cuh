@@ -2,13 +2,9 @@
 #pragma once
 
 #include "cuda/device/common/parts.cuh"
-#include "cuda/device/steps/softmax.cuh"
+#include "cuda/device/common/row_end.cuh"
 
 namespace tilewise::cuda {
-
-TILEWISE_INLINE bool is_padding(const mask::TileMap& tiles, RowSpan queries) {
-  return Variant::kPacked && queries.first >= tiles.sequences.origins[tiles.sequences.count].query;
-}
 
 struct OutputSums {
   Softmax softmax;
@@ -23,27 +19,12 @@ struct OutputSums {
   }
 
   TILEWISE_INLINE void store(const ForwardParams& params, int /*share*/, RowSpan rows) {
-    float inverse[2];
+    float factors[2];
     TILEWISE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      Normalizer normalizer = softmax.finish(half, inverse[half]);
-      float lse = normalizer.pivot * params.scale.unit + normalizer.remainder;
-      if (kTerms.sinks && !is_padding(params.tiles, rows)) {
-        const scores::WithSink joined = scores::add_sink<FastMath>(normalizer.pivot * params.scale.unit,
-                                                                   normalizer.remainder, params.terms.sink(rows.head));
-        lse = joined.lse;
-        normalizer.remainder = joined.remainder;
-        inverse[half] *= joined.share;
-      }
-      if constexpr (kTerms.dropout) inverse[half] *= params.terms.kept_factor;
-
-      const int query = rows.first + lane_row(half);
-      if (lane_column() != 0 || query >= rows.end) continue;
-      const i64 index = (i64{rows.batch} * params.out.heads + rows.head) * params.out.tokens + query;
-      params.lse[index] = lse;
-      if (params.normalizers != nullptr) params.normalizers[index] = normalizer;
+      factors[half] = end_row(params, softmax.total(half), rows, lane_row(half), lane_column() == 0);
     }
-    out.scale_rows(inverse);
+    out.scale_rows(factors);
     store_rows(pack<Element>(out), params.out, rows);
   }
 };

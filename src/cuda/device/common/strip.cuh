@@ -12,8 +12,9 @@ constexpr int kQueries = Variant::kTileQueries;
 constexpr int kKeys = Variant::kTileKeys;
 constexpr scores::Kinds kTerms = Variant::kTerms;
 
-constexpr mask::Tiling kQueryTiling{false, kQueries};
-constexpr mask::Tiling kKeyTiling{true, kKeys};
+// The plan's tiles. They differ from the loop's only in a grouped pass.
+constexpr mask::Tiling kQueryTiling{false, Variant::kPlanQueries};
+constexpr mask::Tiling kKeyTiling{true, Variant::kPlanKeys};
 
 constexpr int kComputingWarps = Variant::kWarps;
 constexpr int kComputingThreads = kComputingWarps * kWarp;
@@ -26,16 +27,18 @@ constexpr i64 kWatchdogCycles = 20'000'000'000;
 // A copy in which the compiler can see what the variant already says.
 TILEWISE_INLINE mask::TileMap specialize(mask::TileMap tiles) {
   tiles.sequences.packed = Variant::kPacked;
+  tiles.sequences.cached = Variant::kCached;
+  tiles.sequences.paged = Variant::kPaged;
   tiles.stored = Variant::kStoredPlan;
   tiles.owned = Variant::kBackward ? kKeyTiling : kQueryTiling;
   tiles.visited = Variant::kBackward ? kQueryTiling : kKeyTiling;
   return tiles;
 }
 
-// The slice of another head. Without packing most of a slice is constant, and need not take registers.
+// The slice of another head. Without packing or a cache most of a slice is constant, and need not take registers.
 TILEWISE_INLINE mask::Slice with_constants(const mask::TileMap& tiles, mask::Slice slice, int head) {
   slice.head = head;
-  return Variant::kPacked ? slice : specialize(tiles).sequences.slice(slice.sequence, head);
+  return Variant::kPacked || Variant::kCached ? slice : specialize(tiles).sequences.slice(slice.sequence, head);
 }
 
 // A warp takes the next index of the work list.
@@ -49,9 +52,18 @@ TILEWISE_INLINE WorkList::Item item_drawn(const WorkList& work, u32 index) {
 // Ordered, the strips go by id and not by length, since each waits for its neighbour.
 TILEWISE_INLINE mask::PlacedTile strip_of(const mask::TileMap& tiles, const WorkList& work, WorkList::Item item) {
   const int head = item.head * (Variant::kBackward ? max(work.group, 1) : 1);
-  return tiles.strip_with_id(item.batch, head,
-                             Variant::kOrdered ? item.rank : tiles.id_at(item.batch, head, item.rank));
+  mask::PlacedTile strip =
+      tiles.strip_with_id(item.batch, head, Variant::kOrdered ? item.rank : tiles.id_at(item.batch, head, item.rank));
+  strip.exists = strip.exists && !tiles.is_decoding(strip.slice);
+  return strip;
 }
+
+// What a walk reads.
+struct PlanView {
+  const Variant::Program& program;
+  mask::TileMap tiles;  // specialized
+  int heads = 1;        // that share a grouped walk
+};
 
 // A sequence's queries or keys from `token` on.
 TILEWISE_INLINE RowSpan rows_from(mask::Slice slice, mask::Tiling side, int token, int head) {

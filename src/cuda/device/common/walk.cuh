@@ -13,31 +13,28 @@ struct alignas(16) Step {
 
   TILEWISE_INLINE bool exists() const { return tile >= 0; }
   TILEWISE_INLINE int first_token() const {
-    return exists() ? tile * (Variant::kBackward ? kQueries : kKeys) : kNowhere;
+    return exists() ? tile * (Variant::kBackward ? kQueryTiling : kKeyTiling).size : kNowhere;
   }
-};
-
-// What a walk reads.
-struct PlanView {
-  const Variant::Program& program;
-  mask::TileMap tiles;  // specialized
 };
 
 class alignas(16) StripWalk {
  public:
   StripWalk() = default;
 
-  // It starts past the end of the head before the first.
   TILEWISE_INLINE StripWalk(const WorkList& work, WorkList::Item item, mask::PlacedTile strip)
+      : StripWalk(strip, item.part, item.parts, Variant::kBackward ? work.group : 1) {}
+
+  // It starts past the end of the head before the first.
+  TILEWISE_INLINE StripWalk(mask::PlacedTile strip, int part, u32 parts, int heads = 1)
       : word_{},
         first_tile_(kNowhere),
         busy_words_(0),
         dealt_(0),
-        heads_left_(Variant::kBackward ? work.group : 1),
+        heads_left_(heads),
         slice_(strip.slice),
         strip_(strip.tile),
-        part_(item.part),
-        parts_(item.parts) {
+        part_(part),
+        parts_(parts) {
     --slice_.head;
   }
 
@@ -65,6 +62,7 @@ class alignas(16) StripWalk {
  private:
   // The lanes look at 32 words at once, so gaps cost little.
   static constexpr int kSpan = kWarp * mask::kWordBits;
+  static constexpr int kLargestPlanTile = 128;  // of a grouped pass
 
   TILEWISE_INLINE mask::Slice slice(const PlanView& plan) const { return slice(plan.tiles, slice_.head); }
   TILEWISE_INLINE int span_start() const { return first_tile_ & -kSpan; }
@@ -92,7 +90,9 @@ class alignas(16) StripWalk {
     if (part_ == WorkList::kWhole) return;
 
     // The parts of a split strip take its visited tiles in turn, which balances them under any mask.
-    const u32 place = dealt_ + bit_count(word_.visited & ~bits_from(lane_index()));
+    // Fixed splits go by position instead, since another batch may have a plan of other tiles.
+    const u32 place = Variant::kFixedSplits ? (first_tile_ + lane_index()) * kKeyTiling.size / kLargestPlanTile
+                                            : dealt_ + bit_count(word_.visited & ~bits_from(lane_index()));
     dealt_ += bit_count(word_.visited);
     word_.visited &= lanes_where((place + part_) % parts_ == 0);
   }
@@ -105,7 +105,18 @@ class alignas(16) StripWalk {
   }
 
   TILEWISE_INLINE mask::TileWord stored_word(const PlanView& plan, int strip, u32 tile) const {
-    return plan.tiles.words_of(slice(plan), strip)[tile / mask::kWordBits];
+    const auto word_of = [&](int head) {
+      return plan.tiles.words_of(slice(plan.tiles, head), strip)[tile / mask::kWordBits];
+    };
+    mask::TileWord all = word_of(slice_.head);
+    if constexpr (Variant::kGrouped) {
+      const int alike = plan.tiles.heads_per_entry.value;
+      for (int head = alike; head < plan.heads; head += alike) {
+        const mask::TileWord more = word_of(slice_.head + head);
+        all = {all.visited | more.visited, all.partial | more.partial | (all.visited ^ more.visited)};
+      }
+    }
+    return all;
   }
 
   TILEWISE_INLINE mask::Cover cover(const PlanView& plan, int strip, int tile, int count = 1) const {

@@ -9,8 +9,12 @@ namespace tilewise::cuda {
 
 constexpr u32 kVectorBytes = sizeof(uint4);
 
+// Registers hold only so much of O. Beyond that several warps have the same rows, and each a share of the values.
+constexpr int kValueShares = value_shares_of(kValueDim);
+constexpr int kOwnValues = kValueDim / kValueShares;
+
 // A warp's share of the strip's own queries or keys. Backward, two warps have the same keys.
-constexpr int kOwnRows = (Variant::kBackward ? 2 * kKeys : kQueries) / kComputingWarps;
+constexpr int kOwnRows = (Variant::kBackward ? 2 * kKeys : kValueShares * kQueries) / kComputingWarps;
 constexpr int kFragments = kOwnRows / kWarpRows;
 
 template <class F>
@@ -59,22 +63,25 @@ class alignas(kPanelRowBytes) Tile {
  public:
   // All of a block's threads start filling it. Rows past the span's end, and columns that `from` lacks, become zero.
   TILEWISE_INLINE void load(const Rows& from, RowSpan at) {
-    constexpr int kRowsAtOnce = kComputingThreads / kVectors;
-    static_assert(Height % kRowsAtOnce == 0);
     const u32 thread = thread_anew();
     const int own_row = thread / kVectors;
-    const int own_vector = thread % kVectors;
-    const int own_column = own_vector * kVectorColumns;
-    const u32 to = shared_address(&vectors_[0][own_row][own_vector ^ own_row % 8]);
-    const u16* source = from.row(at.batch, at.first + own_row, at.head) + own_column;
+    const u16* source = from.row(at.batch, at.first + own_row, at.head) + own_column(thread);
     const int rows_left = at.end - at.first - own_row;
     TILEWISE_UNROLL
     for (int row = 0; row < Height; row += kRowsAtOnce, source += kRowsAtOnce * from.token_stride) {
-      TILEWISE_UNROLL
-      for (int panel = 0; panel < kPanels; ++panel) {
-        start_copy(to + panel * kPanelBytes + row * kPanelRowBytes, source + panel * kPanelColumns,
-                   row < rows_left && own_column + panel * kPanelColumns < from.columns);
-      }
+      start_row(thread, row, source, row < rows_left, from.columns);
+    }
+  }
+
+  // The same for rows from anywhere: row first + more, where `first` is a constant, starts offset_of(first, more)
+  // elements into `from`, or is zero if that is negative.
+  template <class OffsetOf>
+  TILEWISE_INLINE void gather(const Rows& from, OffsetOf offset_of) {
+    const u32 thread = thread_anew();
+    TILEWISE_UNROLL
+    for (int row = 0; row < Height; row += kRowsAtOnce) {
+      const i64 offset = offset_of(row, thread / kVectors);
+      start_row(thread, row, from.data + own_column(thread) + offset, offset >= 0, from.columns);
     }
   }
 
@@ -117,6 +124,22 @@ class alignas(kPanelRowBytes) Tile {
   }
 
  private:
+  static constexpr int kRowsAtOnce = kComputingThreads / kVectors;
+
+  TILEWISE_INLINE static int own_column(u32 thread) { return thread % kVectors * kVectorColumns; }
+
+  // Copies a thread's vector of each panel, in its own row among those from `first` on.
+  TILEWISE_INLINE void start_row(u32 thread, int first, const u16* source, bool exists, int columns) {
+    static_assert(Height % kRowsAtOnce == 0);
+    const int own_row = thread / kVectors;
+    const u32 to = shared_address(&vectors_[0][own_row][thread % kVectors ^ own_row % 8]) ^ first % 8 * kVectorBytes;
+    TILEWISE_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      start_copy(to + panel * kPanelBytes + first * kPanelRowBytes, source + panel * kPanelColumns,
+                 exists && own_column(thread) + panel * kPanelColumns < columns);
+    }
+  }
+
   uint4 vectors_[kPanels][Height][kVectors];
 };
 

@@ -81,10 +81,12 @@ class Loader {
     }
 
     // K and V have one slot, which comes free only as the last strip ends. Until then they can get as far as L2.
-    const tma::Position keys = source(visit.slice, kKeyTiling, visit.key, flags.first() ? key_head(params_, visit) : 0);
+    const int head = flags.first() ? key_head(params_, visit) : 0;
+    const tma::Position keys = key_source(maps_.k_steps, visit.slice, visit.key, head);
+    const tma::Position values = key_source(maps_.v_steps, visit.slice, visit.key, head);
     if (flags.first()) {
       shared_.k.prefetch(maps_.k, keys);
-      if constexpr (kSumsDk) shared_.v.prefetch(maps_.v, keys);
+      if constexpr (kSumsDk) shared_.v.prefetch(maps_.v, values);
     }
 
     const u32 tile = query_tile(params_, visit);
@@ -95,7 +97,7 @@ class Loader {
     if (!flags.first()) return;
     Barrier& landed = shared_.key_turns.expect(strips_++, sizeof(shared_.k) + (kSumsDk ? sizeof(shared_.v) : 0));
     shared_.k.load(maps_.k, keys, landed);
-    if constexpr (kSumsDk) shared_.v.load(maps_.v, keys, landed);
+    if constexpr (kSumsDk) shared_.v.load(maps_.v, values, landed);
   }
 
  private:

@@ -7,6 +7,7 @@
 
 #include "cuda/device/common/forward_results.cuh"
 #include "cuda/device/sm90/bias_slots.cuh"
+#include "cuda/device/sm90/pages.cuh"
 #include "cuda/device/sm90/visit_stream.cuh"
 #include "cuda/device/steps/scores.cuh"
 #include "cuda/device/steps/skipping.cuh"
@@ -37,21 +38,35 @@ class Loader {
     const int head = visit.slice.head;
     const int query = flags.empty() ? kNowhere : visit.query;
     const tma::Position queries = source(visit.slice, kQueryTiling, query, head);
-    const tma::Position keys =
-        source(visit.slice, kKeyTiling, visit.key, flags.first() ? head / params_.work.group : previous_keys_.head);
-    if (flags.first()) Tile<kQueries, kDim>::prefetch(maps_.q, queries);
-    load_turn(shared_.k, shared_.k_turns, turn, maps_.k, keys);
-    load_turn(shared_.v, shared_.v_turns, turn, maps_.v, previous_keys_);
-    if (flags.first()) load_turn(shared_.q, shared_.q_turns, strips_++, maps_.q, queries);
+    if (flags.first()) key_head_ = head / params_.work.group;
+    if (flags.first() && is_issuer()) Tile<kQueries, kDim>::prefetch(maps_.q, queries);
+    if constexpr (Variant::kPaged) {
+      const PagedKeys keys{visit.slice.sequence, visit.slice.keys, visit.key, key_head_};
+      const mask::Pages& pages = params_.tiles.sequences.pages;
+      keys.load_turn(shared_.k, shared_.k_turns, turn, maps_.k, maps_.k_steps, pages);
+      previous_keys_.load_turn(shared_.v, shared_.v_turns, turn, maps_.v, maps_.v_steps, pages);
+      previous_keys_ = keys;
+    } else {
+      load_turn(shared_.k, shared_.k_turns, turn, maps_.k,
+                key_source(maps_.k_steps, visit.slice, visit.key, key_head_));
+      load_turn(shared_.v, shared_.v_turns, turn, maps_.v, previous_values_);
+      previous_values_ = key_source(maps_.v_steps, visit.slice, visit.key, key_head_);
+    }
+    if (flags.first()) ++strips_;
+    if (!is_issuer()) return;
+    if (flags.first()) load_turn(shared_.q, shared_.q_turns, strips_ - 1, maps_.q, queries);
     shared_.load_bias(turn, maps_.bias, params_.terms.bias, visit.slice, query, visit.key);
-    previous_keys_ = keys;
   }
 
  private:
+  TILEWISE_INLINE static bool is_issuer() { return !Variant::kPaged || is_elected(); }
+
   Shared& shared_;
   const ForwardParams& params_;
   const TensorMaps& maps_;
-  tma::Position previous_keys_ = source({}, kKeyTiling, kNowhere, 0);
+  tma::Position previous_values_ = key_source({}, {}, kNowhere, 0);
+  PagedKeys previous_keys_;
+  int key_head_ = 0;
   u32 strips_ = 0;
 };
 

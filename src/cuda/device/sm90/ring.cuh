@@ -28,9 +28,11 @@ class Turns {
   // Waits for the slot, and returns the barrier for the TMA copies that will bring it `bytes`.
   TILEWISE_INLINE Barrier& expect(u32 turn, u32 bytes) {
     wait_until_free(turn);
-    full_[turn % Stages].arrive_expecting(bytes);
-    return full_[turn % Stages];
+    landed(turn).arrive_expecting(bytes);
+    return landed(turn);
   }
+
+  TILEWISE_INLINE Barrier& landed(u32 turn) { return full_[turn % Stages]; }
 
   TILEWISE_INLINE void wait(u32 turn) { full_[turn % Stages].wait(parity(turn)); }
 

@@ -35,9 +35,16 @@ class alignas(1024) Tile {
   static constexpr u32 kPanelBytes = Height * kPanelWidth * 2;
 
   TILEWISE_INLINE void load(const TensorMap& map, tma::Position at, Barrier& landed, int first_column = 0) {
+    load_rows(0, map, at, landed, first_column);
+  }
+
+  // As many as the map's boxes have. TMA swizzles by the address, so they may start at any row of 128 bytes.
+  TILEWISE_INLINE void load_rows(int first, const TensorMap& map, tma::Position at, Barrier& landed,
+                                 int first_column = 0) {
     TILEWISE_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel)
-      tma::load_box(vectors_[panel], map, at, first_column + panel * kPanelWidth, landed);
+    for (int panel = 0; panel < kPanels; ++panel) {
+      tma::load_box(vectors_[panel][first], map, at, first_column + panel * kPanelWidth, landed);
+    }
   }
 
   TILEWISE_INLINE static void prefetch(const TensorMap& map, tma::Position at) {

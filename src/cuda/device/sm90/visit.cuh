@@ -38,10 +38,21 @@ constexpr int computing_registers(int feeding) {
   return ((1 << 16) / kThreads / 8 * 8 * (kGroups + 1) - feeding) / kGroups / 8 * 8;
 }
 
-// Where TMA finds a sequence's queries or keys from `token` on. It reads zeros past their end; see `tensor_map`.
+// A page's tokens from `slot` on. TMA reads zeros from `end` on; see `tensor_map`.
+TILEWISE_INLINE tma::Position ending_at(CacheSteps steps, int page, int slot, int end, int head) {
+  return {kPackedSpan - end + slot, head, page * steps.page + end * steps.token, kPackedSpan};
+}
+
+// Where TMA finds a sequence's queries or keys from `token` on. It reads zeros past their end.
 TILEWISE_INLINE tma::Position source(mask::Slice slice, mask::Tiling side, int token, int head) {
   if constexpr (!Variant::kPacked) return {token, head, slice.batch, 0};
-  return {kPackedSpan - side.length(slice) + token, head, side.origin(slice) + side.length(slice), kPackedSpan};
+  return ending_at({0, 1}, 0, side.origin(slice) + token, side.origin(slice) + side.length(slice), head);
+}
+
+// The same for the rows of k or of v, which may be in a cache without pages.
+TILEWISE_INLINE tma::Position key_source(CacheSteps steps, mask::Slice slice, int key, int head) {
+  return Variant::kCached ? ending_at(steps, slice.sequence, key, slice.keys, head)
+                          : source(slice, kKeyTiling, key, head);
 }
 
 }  // namespace tilewise::cuda

@@ -36,7 +36,8 @@ class VisitStream {
     for (Barrier& barrier : painted_) barrier.init(kPainters * kWarp);
   }
 
-  // The whole job of the first warpgroup. One thread calls load(turn, visit, flags) for each visit.
+  // The whole job of the first warpgroup. One thread, or with pages one warp, calls load(turn, visit, flags) for each
+  // visit.
   template <class Params, class Load>
   TILEWISE_INLINE void produce(const Variant::Program& program, const Params& params, Load load) {
     const mask::TileMap& tiles = params.tiles;
@@ -47,12 +48,13 @@ class VisitStream {
       if constexpr (Variant::kWatchdog) wait_for_slot(turn + kDepth - 1);
     } else if (warp > kSchedulerWarp) {
       paint(program, params, warp - kSchedulerWarp - 1);
-    } else if (is_elected()) {
+    } else if (Variant::kPaged || is_elected()) {
       TILEWISE_ROLLED
       for (u32 turn = 0;; ++turn) {
         turns_.wait(turn);
         const VisitFlags flags = slots_[turn].flags;
         load(turn, visit(turn, tiles), flags);
+        if constexpr (Variant::kPaged) __syncwarp();
         if (flags.stop()) return;
       }
     }

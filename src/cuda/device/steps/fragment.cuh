@@ -99,24 +99,32 @@ struct RowSpan {
   TILEWISE_INLINE bool is_empty() const { return first >= end; }
 };
 
-// Lanes first trade pairs so that each holds whole vectors: stores of 4 bytes would take three times as long.
-template <int Columns>
-TILEWISE_INLINE void store_rows(const PackedFragment<Columns>& rows, const Rows& to, RowSpan at, int first_column = 0) {
+// The lane's row `half` goes to the first of row_of(half). Lanes first trade pairs so that each holds whole vectors:
+// stores of 4 bytes would take three times as long.
+template <int Columns, class RowOf>
+TILEWISE_INLINE void store_each_row(const PackedFragment<Columns>& rows, const Rows& to, RowOf row_of,
+                                    int first_column) {
   TILEWISE_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const int token = at.first + lane_row(half);
+    const RowSpan at = row_of(half);
     const int own_column = first_column + lane_index() % 4 * kVectorColumns;
-    u16* const row = to.row(at.batch, token, at.head) + own_column;
+    u16* const row = to.row(at.batch, at.first, at.head) + own_column;
     TILEWISE_UNROLL
     for (int column = 0; column < Columns; column += 4 * kVectorColumns) {
       const u32* const pairs = rows.value + column / 4 + half;
       u32 vector[4] = {pairs[0], pairs[2], pairs[4], pairs[6]};
       transpose_quad(vector);
-      if (token < at.end && own_column + column < to.columns) {
+      if (!at.is_empty() && own_column + column < to.columns) {
         *reinterpret_cast<uint4*>(row + column) = {vector[0], vector[1], vector[2], vector[3]};
       }
     }
   }
+}
+
+template <int Columns>
+TILEWISE_INLINE void store_rows(const PackedFragment<Columns>& rows, const Rows& to, RowSpan at, int first_column = 0) {
+  const auto row_of = [&](int half) { return RowSpan{at.batch, at.head, at.first + lane_row(half), at.end}; };
+  store_each_row(rows, to, row_of, first_column);
 }
 
 }  // namespace tilewise::cuda

@@ -9,8 +9,9 @@ namespace tilewise::cuda {
 // The derivative of the cap at each score, in fp16. Nothing computes it unless a backward pass has a cap.
 using CapSlopes = PackedFragment<kScoreColumns>;
 
-TILEWISE_INLINE CapSlopes products_to_scores(Scores& products, const scores::Inputs& inputs, const TileTerms& tile,
-                                             const HeldBias& bias, int first_row) {
+template <class Terms, class Bias>
+TILEWISE_INLINE CapSlopes products_to_scores(Scores& products, const scores::Inputs& inputs, const Terms& tile,
+                                             const Bias& bias, int first_row) {
   Scores slopes{};
   products.for_each([&](float& x, int half, int column) {
     if constexpr (kTerms.changes_scores()) {
@@ -20,7 +21,7 @@ TILEWISE_INLINE CapSlopes products_to_scores(Scores& products, const scores::Inp
                                                          .gate = tile.alpha(at) * tile.delta(at),
                                                          .bias = bias.at(at, tile),
                                                          .distance = kTerms.alibi ? tile.distance_at(at) : 0,
-                                                         .alibi_slope = kTerms.alibi ? tile.alibi_slope : 0});
+                                                         .alibi_slope = kTerms.alibi ? tile.slope(at) : 0});
       x = score.value;
       slopes.at(half, column) = score.cap_slope;
     } else if constexpr (Variant::kNegativeScale) {
@@ -39,7 +40,8 @@ TILEWISE_INLINE CapSlopes products_to_scores(Scores& products, const scores::Inp
 }
 
 // The forward pass clears dropped weights. The backward pass still needs them, so it marks them by their sign.
-TILEWISE_INLINE void drop_out(Scores& weights, const scores::Inputs& inputs, const TileTerms& tile, int first_row) {
+template <class Terms>
+TILEWISE_INLINE void drop_out(Scores& weights, const scores::Inputs& inputs, const Terms& tile, int first_row) {
   if constexpr (kTerms.dropout) {
     weights.for_each([&](float& x, int half, int column) {
       if (tile.noise({first_row, half, column}) < inputs.drop_below) x = Variant::kBackward ? -x : 0;

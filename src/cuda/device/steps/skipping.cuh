@@ -11,17 +11,32 @@ class NegligibleGrowth {
  public:
   NegligibleGrowth() = default;
 
-  TILEWISE_INLINE NegligibleGrowth(const Softmax& softmax, const TileTerms& tile, int first_row) {
+  template <class Terms>
+  TILEWISE_INLINE NegligibleGrowth(const Softmax& softmax, const Terms& tile, int first_row) {
     TILEWISE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float below = FastMath::log2(tile.negligible_weight * softmax.sum(half));
-      below_[half] = first_row + lane_row(half) <= tile.last_query ? below : infinity();
+      const Place at{first_row, half, 0};
+      const float below = FastMath::log2(tile.negligible(at) * softmax.sum(half));
+      below_[half] = tile.has_query(at) ? below : infinity();
+    }
+  }
+
+  // A sum over any other keys of the same rows is a bound too, even before these rows have a pivot.
+  template <class Terms>
+  TILEWISE_INLINE void add_witness(const Softmax& witness, const Terms& tile, int first_row, Scale scale) {
+    TILEWISE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float below = FastMath::log2(tile.negligible({first_row, half, 0}) * witness.sum(half));
+      witnessed_[half] = {witness.pivot(half), scale.log2, below};
     }
   }
 
   // For this lane. A NaN is never negligible: it must reach the output.
   TILEWISE_INLINE bool covers(const Softmax::Move& move) const {
-    const auto covers_row = [&](int half) { return !move.sees_keys[half] || move.growth[half] <= below_[half]; };
+    const auto covers_row = [&](int half) {
+      return !move.sees_keys[half] || move.growth[half] <= below_[half] ||
+             (Variant::kGrouped && witnessed_[half].covers(move.maximum[half]));
+    };
     return covers_row(0) && covers_row(1);
   }
 
@@ -32,7 +47,14 @@ class NegligibleGrowth {
   }
 
  private:
+  struct Witnessed {
+    float pivot = -infinity(), log2_scale = 1, below = -infinity();
+
+    TILEWISE_INLINE bool covers(float maximum) const { return (maximum - pivot) * log2_scale <= below; }
+  };
+
   float below_[2] = {-infinity(), -infinity()};
+  Witnessed witnessed_[2];
 };
 
 // Backward, the weights are exact. For this lane.

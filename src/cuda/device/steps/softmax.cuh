@@ -10,6 +10,11 @@ namespace tilewise::cuda {
 // Beyond this size that would show, so such rows subtract the pivot first.
 TILEWISE_INLINE bool is_huge(float scaled_pivot) { return fabsf(scaled_pivot) > 1024; }
 
+// The factor for weights that move to a pivot at least as high. Equal infinities have no difference.
+TILEWISE_INLINE float to_pivot(float from, float to, Scale scale) {
+  return from == to ? 1 : fast_exp2((from - to) * scale.log2);
+}
+
 // Of a lane's own scores in each of its two rows.
 struct Largest {
   float of_row[2];
@@ -35,6 +40,7 @@ class Softmax {
   struct Move {
     float rescale[2];  // for sums of earlier weights
     float shift[2];
+    float maximum[2];
     float growth[2];  // log2 of the tile's largest weight, by the pivots before it
     bool sees_keys[2];
     bool moved;  // whether `rescale` is not all ones
@@ -46,12 +52,12 @@ class Softmax {
   // weights relative to the pivots.
   TILEWISE_INLINE Move follow(Largest largest, Scale scale) {
     Move move{};
-    auto& [rescale, shift, growth, sees_keys, moved] = move;
+    auto& [rescale, shift, maxima, growth, sees_keys, moved] = move;
     TILEWISE_UNROLL
     for (int half = 0; half < 2; ++half) {
       float maximum = largest.of_row[half];
       maximum = max_or_nan(maximum, from_partner(maximum, 1));
-      maximum = max_or_nan(maximum, from_partner(maximum, 2));
+      maxima[half] = maximum = max_or_nan(maximum, from_partner(maximum, 2));
       growth[half] = (maximum - pivot_[half]) * scale.log2;
       sees_keys[half] = maximum != -infinity();
       const bool outgrown = growth[half] > kSlack;
@@ -85,9 +91,8 @@ class Softmax {
     TILEWISE_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float pivot = fmaxf(pivot_[half], other.pivot_[half]);
-      const auto factor = [&](float from) { return from == pivot ? 1 : fast_exp2((from - pivot) * scale.log2); };
-      own_factor[half] = factor(pivot_[half]);
-      other_factor[half] = factor(other.pivot_[half]);
+      own_factor[half] = to_pivot(pivot_[half], pivot, scale);
+      other_factor[half] = to_pivot(other.pivot_[half], pivot, scale);
       sum_[half] = sum_[half] * own_factor[half] + other.sum_[half] * other_factor[half];
       pivot_[half] = pivot;
     }
@@ -95,12 +100,8 @@ class Softmax {
 
   TILEWISE_INLINE float sum(int half) const { return sum_over_lanes<4>(sum_[half]); }
 
-  // Ends a row: `inverse` normalizes its weights.
-  TILEWISE_INLINE Normalizer finish(int half, float& inverse) const {
-    const float sum = this->sum(half);
-    inverse = sum == 0 ? 0 : __fdividef(1, sum);
-    return {sum == 0 ? 0 : pivot_[half], __logf(sum)};
-  }
+  TILEWISE_INLINE float pivot(int half) const { return pivot_[half]; }
+  TILEWISE_INLINE RowSum total(int half) const { return {pivot_[half], sum(half)}; }
 
  private:
   float pivot_[2] = {-infinity(), -infinity()};

@@ -48,7 +48,8 @@ class alignas(16) TileTerms {
         if constexpr (kTerms.bias == scores::Bias::per_query) bias[turn] = inputs.bias.at(slice, own_query, 0);
         if constexpr (kTerms.gate != scores::Gate::none) {
           alpha[turn] = inputs.alpha.at(slice, own_query, 0);
-          delta[turn] = inputs.delta.at(slice, 0, own_key);
+          delta[turn] = Variant::kPaged ? inputs.delta.at(params.tiles.sequences.row_of(slice, own_key), slice.head)
+                                        : inputs.delta.at(slice, 0, own_key);
         }
       }
       if constexpr (kTerms.alibi) slope = inputs.alibi_slope(slice);
@@ -88,6 +89,12 @@ class alignas(16) TileTerms {
   TILEWISE_INLINE float token_bias(Place at) const { return __uint_as_float(get<kLayout.bias>(at)); }
   TILEWISE_INLINE float alpha(Place at) const { return __uint_as_float(get<kLayout.alpha>(at)); }
   TILEWISE_INLINE float delta(Place at) const { return __uint_as_float(get<kLayout.delta>(at)); }
+
+  TILEWISE_INLINE float slope(Place /*at*/) const { return alibi_slope; }
+
+  // Forward only.
+  TILEWISE_INLINE float negligible(Place /*at*/) const { return negligible_weight; }
+  TILEWISE_INLINE bool has_query(Place at) const { return at.row() <= last_query; }
 
   TILEWISE_INLINE u32 noise(Place at) const {
     return scores::element_noise(get<kLayout.query_noise>(at), get<kLayout.key_noise>(at));

@@ -1,0 +1,122 @@
+// The forward pass for few queries, for indices and for large head dims, on every GPU. A strip's rows are queries of
+// all the heads that share a head of k, so K and V are read once. It takes three launches: dealing, this, and a merge.
+//
+// A block may be as small as one warp. Its loads then wait for each other, but a multiprocessor holds enough such
+// blocks to keep memory busy.
+#pragma once
+
+#include "cuda/device/sm80/forward_loop.cuh"
+#include "cuda/device/sm80/group/dealing.cuh"
+#include "cuda/device/sm80/group/results.cuh"
+#include "cuda/device/sm80/group/terms.cuh"
+
+namespace tilewise::cuda {
+
+static_assert(kFragments == 1);
+
+struct Shared {
+  Tile<kQueries, kDim> q;
+  KeyValueSlots slots;
+};
+static_assert(sizeof(Shared) <= Variant::kSharedBytes);
+
+class GroupStrip {
+ public:
+  TILEWISE_INLINE GroupStrip(const GroupView& view, int part, int first_value)
+      : view_(view), walk_(view, part), terms_(view), part_(part), first_value_(first_value) {
+    next_ = walk_.next(view_, next_scouts_);
+    if (next_.exists()) terms_.read_rows();
+  }
+
+  TILEWISE_INLINE int first_row() const { return view_.first_row; }
+  TILEWISE_INLINE int first_value() const { return first_value_; }
+  TILEWISE_INLINE const GroupTerms& terms() const { return terms_; }
+  TILEWISE_INLINE bool has_visit(u32 /*turn*/) const { return next_.exists(); }
+  TILEWISE_INLINE bool is_partial() const { return keys_.partial; }
+
+  TILEWISE_INLINE void load_queries(Tile<kQueries, kDim>& to) const {
+    const mask::Slice slice = view_.tile.slice;
+    to.gather(view_.params.q, [&](int first, int more) -> i64 {
+      const RowTile::Row row = view_.row(first + more);
+      return first + more < view_.tile.rows
+                 ? view_.params.q.offset(slice.batch, slice.first_query + row.query, row.head)
+                 : -1;
+    });
+  }
+
+  TILEWISE_INLINE void load_keys(Tile<kKeys, kDim>& to, u32 /*turn*/) const {
+    if (next_.exists()) next_.load(to, view_.params.k, view_.key_head());
+  }
+
+  TILEWISE_INLINE void load_values(Tile<kKeys, kValueDim>& to, u32 /*turn*/) const {
+    keys_.load(to, view_.params.v, view_.key_head());
+  }
+
+  TILEWISE_INLINE void begin_visit(u32 /*turn*/) {
+    keys_ = next_, scouts_ = next_scouts_;
+    next_ = walk_.next(view_, next_scouts_);
+    terms_.read_keys(keys_);
+  }
+
+  TILEWISE_INLINE static void fill_terms(u32 /*turn*/) {}
+
+  TILEWISE_INLINE void score(Scores& products, int /*fragment*/) const {
+    products_to_scores(products, view_.params.terms, terms_, terms_, first_row());
+  }
+
+  TILEWISE_INLINE void hide(Scores& scores, int /*fragment*/) const { keys_.hide(scores); }
+
+  // Returns whether the visit was only for this.
+  TILEWISE_INLINE bool scout(Scores (&scores)[1]) {
+    if (!kTerms.skips || !scouts_) return false;
+    Softmax::Move move = scouted_.follow(Largest::of(scores[0]), view_.params.scale);
+    scouted_.subtract_huge_pivots(scores[0], move);
+    scouted_.weigh(scores[0], view_.params.scale, move);
+    return true;
+  }
+
+  TILEWISE_INLINE NegligibleGrowth negligible_growth(const Softmax& softmax, int /*fragment*/) const {
+    NegligibleGrowth negligible{softmax, terms_, first_row()};
+    // What was scouted stays, or a high threshold could leave a row nothing.
+    const bool was_scouted = keys_.first == 0 || keys_.first == VisitWalk::last_visit(view_);
+    if (!was_scouted) negligible.add_witness(scouted_, terms_, first_row(), view_.params.scale);
+    return negligible;
+  }
+
+  TILEWISE_INLINE void end(const Softmax& softmax, Output& out, int /*fragment*/) const {
+    if (view_.tile.parts > 1) {
+      store_part(view_, part_, softmax, out, first_value_);
+    } else {
+      store_results(view_, softmax, out, first_value_);
+    }
+  }
+
+ private:
+  const GroupView& view_;
+  VisitWalk walk_;
+  GroupTerms terms_;
+  VisitKeys keys_, next_;
+  bool scouts_ = false, next_scouts_ = false;
+  Softmax scouted_;
+  int part_, first_value_;
+};
+
+extern "C" __global__ __launch_bounds__(kComputingThreads, Variant::kResidentBlocks) void attention_forward(
+    const __grid_constant__ GroupParams params, const __grid_constant__ Variant::Program program) {
+  const GroupList& list = params.list;
+  const GroupList::Counts counts = *list.counts;
+  const int block = blockIdx.x;
+  if (block >= counts.parts + counts.whole_tiles) return;
+  const bool is_part = block < counts.parts;
+  const RowTile tile = list.tiles[is_part ? list.tile_of_part[block] : list.most_tiles - 1 - (block - counts.parts)];
+
+  constexpr int kWarpsDown = kQueries / kWarpRows;
+  const int warp = warp_index();
+  const GroupView view{
+      params, {program, specialize(params.tiles), list.group.value}, tile, warp % kWarpsDown * kWarpRows};
+  GroupStrip strip(view, is_part ? block - tile.first_part : 0, kValueShares == 1 ? 0 : warp / kWarpsDown * kOwnValues);
+  Shared& shared = shared_memory<Shared>();
+  run_strip(strip, shared.q, shared.slots, params);
+}
+
+}  // namespace tilewise::cuda
