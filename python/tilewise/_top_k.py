@@ -117,7 +117,7 @@ def _check_cache(
     key = number.expand(max(cu_seqlens[0].numel() - 1, 0) if cu_seqlens else batch, capacity, 1, 1)
     mask = None
     if scores.shape[2] < capacity:
-        mask = Mask("column_ranges", (number.int().expand(1, 1, scores.shape[2], 2),), (0,))
+        mask = Mask("column_ranges", (number.new_zeros((), dtype=torch.int32).expand(1, 1, scores.shape[2], 2),), (0,))
     Call(q, key, key, mask, layout)
 
 
