@@ -19,12 +19,11 @@ class BuiltPlan {
     if (plan_.tiles.stored) build_on_host(plan_, 1);
   }
 
-  // Of a problem whose gate has a threshold, by the back end of its device.
+  // Of a whole problem, by the back end of its device.
   BuiltPlan(const Problem& problem, Pass pass, TileShape tile, TileCounts* counts = nullptr) {
     lay_out([&](Arena& arena) { return lay_out_plan(problem, pass, tile, arena); });
     if (plan_.gate) plan_.gate->counts = counts;
-    const bool on_gpu = problem.device().kind == Device::Kind::cuda;
-    (on_gpu ? cuda::backend() : cpu::backend()).build({&plan_, 1}, problem.device(), {});
+    if (plan_.needs_building) backend_of(problem.device()).build({&plan_, 1}, problem.device(), {});
   }
 
   const Plan& operator*() const { return plan_; }
@@ -48,6 +47,16 @@ class BuiltPlan {
   std::vector<Line> storage_;
   Plan plan_;
 };
+
+// Planning reads none of q, k and v.
+inline Problem problem_of(const Shape& shape, const Options& options, Device device = {}) {
+  const bool cached = options.layout.cache.has_value();
+  const Tensor q = Tensor::contiguous(nullptr, DType::bfloat16, {shape.batch, shape.queries, shape.heads, 1}, device);
+  const Tensor k = Tensor::contiguous(
+      nullptr, DType::bfloat16,
+      {cached ? shape.pages : shape.batch, cached ? shape.page_size : shape.keys, shape.kv_heads, 1}, device);
+  return {q, k, k, options};
+}
 
 inline TileShape any_tile(RandomMasks& random) {
   constexpr int kQueries[] = {32, 128, 192};
@@ -92,6 +101,7 @@ inline std::vector<Tile> planned_strip(const Plan& plan, Slice slice, int strip)
 
 // Whether the tiles that have ids take in each token of a batch entry exactly once, in order.
 inline bool ids_cover_every_token(const Sequences& sequences, Tiling tiling) {
+  if (sequences.cached && tiling.of_keys) return true;  // those past a length are in no tile
   int next = 0;
   for (int id = 0; id < sequences.tile_ids(tiling); ++id) {
     const auto [slice, tile, exists] = sequences.locate(0, 0, tiling, id);

@@ -78,5 +78,47 @@ TEST_P(GateThreshold, DropsOnlyWhatItsBoundAllowsAndCountsIt) {
   EXPECT_GT(skipped, 30);
 }
 
+// Packed queries over pages in reverse order, with NaN in every slot that is not in use.
+TEST(CachedGateThreshold, DropsWhatItDropsForEachSequenceAlone) {
+  constexpr int kPageSize = 7, kPagesEach = 150, kPages = 3 * kPagesEach, kQueries = 340;
+  std::vector<int> lengths{700, 0, 1000}, origins{0, 200, 201, 331}, table(kPages);
+  std::vector<float> alpha(kQueries, 1), paged(kPages * kPageSize, NAN), delta(3 * kPagesEach * kPageSize);
+  for (int i = 0; i < kPages; ++i)
+    table[i] = i % kPagesEach * kPageSize < lengths[i / kPagesEach] ? kPages - 1 - i : 1 << 30;
+  for (int b = 0; b < 3; ++b) {
+    for (int j = 0; j < lengths[b]; ++j) {
+      const float value = (j / kBlock + b) % 3 == 0 ? 5 : -50;
+      delta[b * kPagesEach * kPageSize + j] = paged[table[b * kPagesEach + j / kPageSize] * kPageSize + j % kPageSize] =
+          value;
+    }
+  }
+  const auto gated = [&](int queries, Tensor of_keys, const Layout& layout) {
+    const Gate gate{Tensor::contiguous(alpha.data(), DType::float32, {1, queries, 1}), of_keys,
+                    Gate::Activation::identity, 0.5};
+    const int rows = static_cast<int>(of_keys.shape[1]);
+    return problem_of({1, 1, 1, queries, rows, 1, 1, kPages, rows},
+                      {.mask = causal(), .layout = layout, .terms = {.gate = gate}});
+  };
+  const Cache cache{Tensor::contiguous(lengths.data(), DType::int32, {3}),
+                    Tensor::contiguous(table.data(), DType::int32, {3, kPagesEach}),
+                    Tensor::contiguous(origins.data(), DType::int32, {4})};
+  TileCounts counts{}, expected{};
+  const BuiltPlan together(
+      gated(kQueries, Tensor::contiguous(paged.data(), DType::float32, {kPages, kPageSize, 1}), {.cache = cache}),
+      Pass::forward, {64, 64}, &counts);
+  for (int b = 0; b < 3; ++b) {
+    const Slice slice = together->tiles.sequences.slice(b, 0);
+    const Tensor own = Tensor::contiguous(&delta[b * kPagesEach * kPageSize], DType::float32, {1, lengths[b], 1});
+    const BuiltPlan alone(gated(slice.queries, own, {}), Pass::forward, {64, 64}, &expected);
+    for (int strip = 0; strip * 64 < slice.queries; ++strip) {
+      EXPECT_EQ(planned_strip(*together, slice, strip),
+                planned_strip(*alone, alone->tiles.sequences.slice(0, 0), strip));
+    }
+  }
+  EXPECT_EQ(counts.gate_tested, expected.gate_tested);
+  EXPECT_EQ(counts.gate_skipped, expected.gate_skipped);
+  EXPECT_GT(counts.gate_skipped, 10);
+}
+
 }  // namespace
 }  // namespace tilewise::mask

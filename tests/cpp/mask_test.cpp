@@ -55,6 +55,9 @@ class AnyMask : public testing::TestWithParam<std::tuple<Arrangement, int>> {
 INSTANTIATE_TEST_SUITE_P(Kinds, AnyMask,
                          testing::Combine(testing::ValuesIn(kArrangements),
                                           testing::Range(0, RandomMasks::kKindsOfLeaf + 1)));
+INSTANTIATE_TEST_SUITE_P(Caches, AnyMask,
+                         testing::Combine(testing::ValuesIn(kCacheArrangements),
+                                          testing::Range(0, RandomMasks::kKindsOfLeaf + 1)));
 
 TEST_P(AnyMask, CoverIsNeverWronglyCertain) {
   for_each_mask([](const Program& program, const Known& known, RandomMasks& random) {

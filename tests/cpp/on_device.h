@@ -11,6 +11,13 @@ namespace tilewise {
 
 inline Layout on(Device device, Layout layout) {
   if (layout.packing) layout.packing->cu_seqlens_q.device = layout.packing->cu_seqlens_k.device = device;
+  const auto relabel = [&](std::optional<Tensor>& tensor) {
+    if (tensor) tensor->device = device;
+  };
+  if (auto& cache = layout.cache) {
+    for (auto* tensor : {&cache->lengths, &cache->page_table, &cache->cu_seqlens_q}) relabel(*tensor);
+  }
+  relabel(layout.indices);
   return layout;
 }
 

@@ -65,6 +65,10 @@ class AnyPlan : public testing::TestWithParam<std::tuple<Arrangement, Pass>> {
 INSTANTIATE_TEST_SUITE_P(Layouts, AnyPlan,
                          testing::Combine(testing::ValuesIn(kArrangements),
                                           testing::Values(Pass::forward, Pass::backward)));
+INSTANTIATE_TEST_SUITE_P(Caches, AnyPlan,
+                         testing::Values(std::tuple(Arrangement::cached, Pass::forward),
+                                         std::tuple(Arrangement::cached, Pass::backward),
+                                         std::tuple(Arrangement::packed_over_cache, Pass::forward)));
 
 TEST_P(AnyPlan, StoredPlansAreExactAndOrdered) {
   for (unsigned seed = 0; seed < 80; ++seed) {
@@ -94,7 +98,57 @@ TEST_P(AnyPlan, ABandIsExactAndNeedsStorageOnlyIfPacked) {
     expect_exact(known, *BuiltPlan(known.mask, random.shape(), random.layout(), pass_, tile), random, pass_, tile);
     Arena counter;
     lay_out_plan(known.mask, random.shape(), random.layout(), pass_, tile, counter);
-    EXPECT_EQ(counter.used() > 0, arrangement_ == Arrangement::packed);
+    EXPECT_EQ(counter.used() > 0, random.layout().cu_seqlens_q() != nullptr);
+  }
+}
+
+class Indexed : public testing::TestWithParam<Arrangement> {};
+
+INSTANTIATE_TEST_SUITE_P(, Indexed,
+                         testing::Values(Arrangement::batched, Arrangement::packed, Arrangement::cached,
+                                         Arrangement::packed_over_cache));
+
+TEST_P(Indexed, ForwardPlansListTheKeysAndBackwardPlansMaskTheRest) {
+  for (unsigned seed = 0; seed < 25; ++seed) {
+    SCOPED_TRACE(seed);
+    RandomMasks random({seed, GetParam(), 70, 150});
+    const Known known = random.expression(1);
+    const Table* indices = random.indices();
+    Layout layout = random.layout();
+    layout.indices = indices->tensor();
+    const Problem problem = problem_of(random.shape(), {.mask = known.mask, .layout = layout});
+
+    const BuiltPlan forward(problem, Pass::forward, {32, 64});
+    EXPECT_FALSE(forward->tiles.stored);
+    for (const Slice slice : random.slices()) {
+      if (slice.queries == 0) continue;
+      const int query = random.pick(0, slice.queries - 1);
+      std::vector<int> found, expected;
+      for (int index = 0; index <= forward->indices.count; ++index) {
+        const int key = forward->indices.at(forward->tiles.sequences.slice(slice.sequence, slice.head), query, index);
+        if (key == Indices::kNone) continue;
+        if ((column<1>(forward->program, slice, key, query / 32 * 32).word[0] >> query % 32 & 1) != 0)
+          found.push_back(key);
+      }
+      for (int key = 0; key < slice.keys; ++key) {
+        if (random.lists(indices, slice, query, key) && known.sees(slice, query, key)) expected.push_back(key);
+      }
+      std::ranges::sort(found);
+      ASSERT_EQ(found, expected);
+    }
+
+    if (backward_refusal(problem)) continue;
+    const BuiltPlan backward(problem, Pass::backward, {32, 8});
+    for (const Slice slice : random.slices()) {
+      for (int key = 0; key < slice.keys; ++key) {
+        const int first = kWordBits * random.pick(0, slice.queries / kWordBits);
+        u32 expected = 0;
+        for (int i = first; i < min(first + kWordBits, slice.queries); ++i) {
+          if (known.sees(slice, i, key) && random.lists(indices, slice, i, key)) expected |= 1U << (i - first);
+        }
+        ASSERT_EQ(column<1>(backward->program, slice, key, first).word[0], expected) << "key " << key;
+      }
+    }
   }
 }
 
@@ -165,6 +219,14 @@ TEST(Survey, DensityAveragesOverBatchAndHeads) {
   EXPECT_EQ(visited_tiles(blocks(keep.tensor()), shape, {}, 0, 3).size(), 1U);
   EXPECT_EQ(visited_tiles(blocks(keep.tensor()), shape, {}, 1, 0).size(), 0U);
   EXPECT_THROW(visited_tiles(blocks(keep.tensor()), shape, {}, 0, 6), ValueError);
+}
+
+TEST(Survey, CountsOnlyTheTilesWithinEachLength) {
+  const Table lengths({2}, DType::int32, false, {100, 512});
+  const Shape shape{.batch = 2, .heads = 1, .kv_heads = 1, .queries = 1, .keys = 1024, .pages = 2, .page_size = 1024};
+  const Layout layout{.cache = Cache{lengths.tensor()}};
+  EXPECT_DOUBLE_EQ(tile_density(window(100), shape, layout), 2.0 / 5);
+  EXPECT_EQ(visited_tiles(window(100), shape, layout, 1, 0).at(0).first_key, 384);
 }
 
 TEST(Survey, DensityIsZeroWithoutTiles) {

@@ -8,6 +8,7 @@
 #include <deque>
 #include <functional>
 #include <limits>
+#include <numeric>
 #include <random>
 #include <utility>
 #include <vector>
@@ -72,8 +73,9 @@ class Table {
   std::vector<u8> bytes_;
 };
 
-enum class Arrangement : u8 { batched, packed, sliced };
+enum class Arrangement : u8 { batched, packed, sliced, cached, packed_over_cache };
 constexpr Arrangement kArrangements[] = {Arrangement::batched, Arrangement::packed, Arrangement::sliced};
+constexpr Arrangement kCacheArrangements[] = {Arrangement::cached, Arrangement::packed_over_cache};
 
 struct RandomCall {
   unsigned seed = 0;
@@ -93,6 +95,10 @@ class RandomMasks {
         .batch = 2, .heads = 4, .kv_heads = 2, .queries = pick(1, call.most_queries), .keys = pick(1, call.most_keys)};
     if (call.arrangement == Arrangement::packed) {
       pack();
+      return;
+    }
+    if (call.arrangement >= Arrangement::cached) {
+      fill_cache(call.arrangement == Arrangement::packed_over_cache);
       return;
     }
     if (call.arrangement == Arrangement::sliced) {
@@ -151,16 +157,16 @@ class RandomMasks {
 
   Known ids() {
     const bool fits = std::ranges::all_of(sequences_, [](Slice s) { return s.queries <= s.keys; });
-    if (pick(0, 2) == 0 || !(fits || layout_.offsets || (unchecked_ && layout_.packing))) {
-      const Table* of_queries = runs_of_ids(all_queries_);
+    if (pick(0, 2) == 0 || !(fits || layout_.offsets || (unchecked_ && (layout_.packing || layout_.cache)))) {
+      const Table* of_queries = runs_of_ids(all_queries_, true);
       const Table* of_keys = runs_of_ids(all_keys_);
       return {documents(of_queries->tensor(), of_keys->tensor()), [=, this](const Slice& s, int i, int j) {
-                return of_queries->at(s.batch, token_i(s, i)) == of_keys->at(s.batch, token_j(s, j));
+                return of_queries->at(s.sequence, token_i(s, i)) == of_keys->at(s.sequence, token_j(s, j));
               }};
     }
     const Table* both = runs_of_ids(layout_.offsets ? max(all_queries_, all_keys_) : all_keys_);
     return {documents(both->tensor()), [=, this](const Slice& s, int i, int j) {
-              return both->at(s.batch, token_j(s, j) + distance(s, i, j)) == both->at(s.batch, token_j(s, j));
+              return both->at(s.sequence, token_j(s, j) + distance(s, i, j)) == both->at(s.sequence, token_j(s, j));
             }};
   }
 
@@ -173,7 +179,7 @@ class RandomMasks {
     });
     return {column_ranges(x->tensor(), is_causal), [=, this](const Slice& s, int i, int j) {
               const auto from = [&](int which) {
-                return global_i(i) >= x->at(s.batch, entry(x, s), token_j(s, j), which);
+                return global_i(i) >= x->at(s.sequence, entry(x, s), token_j(s, j), which);
               };
               const auto within = [&](int first) { return from(first) && !from(first + 1); };
               if (is_causal) return distance(s, i, j) >= 0 && (n == 1 ? !from(0) : !within(0));
@@ -186,7 +192,7 @@ class RandomMasks {
     const int rows = kSizes[pick(0, 6)];
     const int columns = kSizes[pick(1, 6)];
     const Table* keep = integers({per_sequence(), per_head(), to_hold(ceil_div(longest_queries_, rows)),
-                                  to_hold(ceil_div(longest_keys_, columns))},
+                                  to_hold_keys(ceil_div(longest_keys_, columns))},
                                  [&](i64) { return pick(-1, 1); });
     return {blocks(keep->tensor(), rows, columns), [=, this](const Slice& s, int i, int j) {
               return keep->at(s.sequence, entry(keep, s), global_i(i) / rows, global_j(j) / columns) != 0;
@@ -198,7 +204,7 @@ class RandomMasks {
     const int queries = layout_.offsets ? shape_.queries : longest_queries_;
     const int keys = layout_.offsets ? shape_.keys : longest_keys_;
     const Table* codes =
-        integers({per_sequence(), per_head(), to_hold(ceil_div(queries, 128)), to_hold(ceil_div(keys, 128))},
+        integers({per_sequence(), per_head(), to_hold(ceil_div(queries, 128)), to_hold_keys(ceil_div(keys, 128))},
                  [&](i64) { return pick(-2, count - (unchecked_ ? 0 : 1)); });
     const Table* bitmaps =
         store({count, 128, 4}, DType::int32, false, draw({count, 128, 4}, [&](i64) { return engine_(); }));
@@ -209,10 +215,12 @@ class RandomMasks {
   }
 
   Known elements() {
-    const Table* keep =
-        bools({per_batch_entry(), per_head(), pick(0, 2) == 0 ? 1 : all_queries_, pick(0, 2) == 0 ? 1 : all_keys_});
+    const int batch = per_batch_entry();
+    const int heads = per_head();
+    const int rows = pick(0, 2) == 0 ? 1 : all_queries_;
+    const Table* keep = bools({rows != 1 && is_packed() ? 1 : batch, heads, rows, pick(0, 2) == 0 ? 1 : all_keys_});
     return {dense(keep->tensor()), [=, this](const Slice& s, int i, int j) {
-              return keep->at(s.batch, entry(keep, s), token_i(s, i), token_j(s, j)) != 0;
+              return keep->at(s.sequence, entry(keep, s), token_i(s, i), token_j(s, j)) != 0;
             }};
   }
 
@@ -223,6 +231,27 @@ class RandomMasks {
               const int earlier = s.keys - s.queries;
               return j < earlier || keep->at(s.sequence, i, j - earlier) != 0;
             }};
+  }
+
+  // Lists of distinct positions in no order, some of which lie outside the sequence.
+  const Table* indices() {
+    const int lists = pick(0, 1) == 0 ? 1 : shape_.queries;
+    const int batch = lists != 1 && is_packed() ? 1 : per_sequence();
+    const int count = pick(0, 20);
+    std::vector<int> unused(shape_.keys + 20);
+    std::iota(unused.begin(), unused.end(), -3);
+    return integers({batch, pick(1, shape_.kv_heads), lists, count}, [&](i64 index) {
+      const int own = static_cast<int>(index % count);
+      std::swap(unused[own], unused[pick(own, static_cast<int>(unused.size()) - 1)]);
+      return unused[unchecked_ ? pick(0, own) : own];
+    });
+  }
+
+  bool lists(const Table* indices, const Slice& s, int i, int j) const {
+    for (int index = 0; index < indices->tensor().shape[3]; ++index) {
+      if (indices->at(s.sequence, entry(indices, s), s.first_query + i, index) == j) return true;
+    }
+    return false;
   }
 
   static constexpr int kKindsOfLeaf = 10;
@@ -272,11 +301,38 @@ class RandomMasks {
     }
     all_queries_ = shape_.queries = queries.back() + pick(0, 1) * pick(0, 150);
     all_keys_ = shape_.keys = keys.back() + pick(0, 1) * pick(0, 150);
-    const auto cu_seqlens = [&](const std::vector<int>& sums) {
-      const auto make = [&](i64 b) { return unchecked_ && pick(0, 3) == 0 ? pick(-9, sums.back() + 200) : sums[b]; };
-      return integers({count + 1}, make)->tensor();
-    };
     layout_.packing = {cu_seqlens(queries), cu_seqlens(keys)};
+  }
+
+  // The capacity and the masks' key axes are each Shape::keys, or longer.
+  void fill_cache(bool packs_queries) {
+    const int count = packs_queries ? pick(unchecked_ ? 0 : 1, 5) : shape_.batch;
+    const bool fewer_queries = pick(0, 1) == 0;
+    if (fewer_queries) shape_.queries = min(shape_.queries, shape_.keys);
+    std::vector<int> queries{0};
+    for (int b = 0; b < count; ++b) {
+      const int own_queries = !packs_queries ? shape_.queries : pick(0, 5) == 0 ? 0 : pick(0, shape_.queries);
+      const int own_keys = pick(0, 9) == 0 ? 0 : pick(fewer_queries ? own_queries : 0, shape_.keys);
+      sequences_.push_back({b, 0, own_queries, own_keys, packs_queries ? 0 : b, queries.back(), 0});
+      queries.push_back(packs_queries ? queries.back() + own_queries : 0);
+      longest_queries_ = max(longest_queries_, own_queries);
+    }
+    Cache& cache = layout_.cache.emplace();
+    cache.lengths = integers({count}, [&](i64 b) { return sequences_[b].keys; })->tensor();
+    if (packs_queries) {
+      shape_.batch = 1;
+      shape_.queries = queries.back() + pick(0, 1) * pick(0, 150);
+      cache.cu_seqlens_q = cu_seqlens(queries);
+    }
+    shape_.pages = count;
+    shape_.page_size = shape_.keys + pick(0, 1) * pick(0, 150);
+    all_queries_ = shape_.queries;
+    all_keys_ = longest_keys_ = shape_.keys + pick(0, 1) * pick(0, 150);
+  }
+
+  Tensor cu_seqlens(const std::vector<int>& sums) {
+    const auto make = [&](i64 b) { return unchecked_ && pick(0, 3) == 0 ? pick(-9, sums.back() + 200) : sums[b]; };
+    return integers({std::ssize(sums)}, make)->tensor();
   }
 
   // Positions in the whole sequence, and in tensors that have an entry for each token.
@@ -290,17 +346,21 @@ class RandomMasks {
   }
 
   int queries_beside(int key) const {
+    int most = longest_queries_;
     for (const Slice& s : sequences_) {
       if (layout_.packing && key < s.first_key + s.keys) return s.queries;
+      if (layout_.cache && key < s.keys && s.queries > 0) most = min(most, s.queries);
     }
-    return longest_queries_;
+    return most;
   }
 
   int per_sequence() { return pick(0, 2) == 0 ? 1 : static_cast<int>(sequences_.size()); }
-  int per_batch_entry() { return pick(1, shape_.batch); }
+  bool is_packed() const { return layout_.cu_seqlens_q() != nullptr; }
+  int per_batch_entry() { return layout_.cache ? per_sequence() : pick(1, shape_.batch); }
   int per_head() { return 1 << pick(0, 2); }
   i64 entry(const Table* table, const Slice& s) const { return s.head * table->tensor().shape[1] / shape_.heads; }
-  int to_hold(int size) { return layout_.packing ? pick(unchecked_ ? 0 : size, size + 1) : size; }
+  int to_hold(int size) { return is_packed() ? pick(unchecked_ ? 0 : size, size + 1) : size; }
+  int to_hold_keys(int size) { return layout_.cache ? size : to_hold(size); }
   Known sometimes_inverted(const Known& known) { return pick(0, 3) == 0 ? ~known : known; }
 
   i64 huge() {
@@ -311,10 +371,10 @@ class RandomMasks {
   i64 extreme() { return pick(0, 1) == 0 ? huge() : -huge() - 1; }
 
   // In no order, and told apart only by their high bits.
-  const Table* runs_of_ids(int tokens) {
+  const Table* runs_of_ids(int tokens, bool of_queries = false) {
     const int mean_run = pick(0, 2) == 0 ? 3 : 120;
     i64 id = 0;
-    return integers({per_batch_entry(), tokens}, [&](i64) {
+    return integers({of_queries && layout_.cache && is_packed() ? 1 : per_batch_entry(), tokens}, [&](i64) {
       if (pick(0, mean_run) == 0) id = pick(-2, 2) * (i64{1} << 40);
       return id;
     });

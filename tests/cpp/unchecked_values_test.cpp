@@ -31,6 +31,9 @@ class UncheckedValues : public testing::TestWithParam<std::tuple<Arrangement, in
 INSTANTIATE_TEST_SUITE_P(Kinds, UncheckedValues,
                          testing::Combine(testing::ValuesIn(kArrangements),
                                           testing::Range(0, RandomMasks::kKindsOfLeaf)));
+INSTANTIATE_TEST_SUITE_P(Caches, UncheckedValues,
+                         testing::Combine(testing::ValuesIn(kCacheArrangements),
+                                          testing::Range(0, RandomMasks::kKindsOfLeaf)));
 
 TEST_P(UncheckedValues, GiveAConsistentPlan) {
   const auto [arrangement, kind] = GetParam();
@@ -45,6 +48,7 @@ TEST_P(UncheckedValues, GiveAConsistentPlan) {
     const Mask mask = random.leaf(kind).mask;
     const TileShape tile = any_tile(random);
     for (const Pass pass : {Pass::forward, Pass::backward}) {
+      if (pass == Pass::backward && arrangement == Arrangement::packed_over_cache) continue;
       expect_consistent(*BuiltPlan(mask, random.shape(), random.layout(), pass, tile), random.shape(), pass, tile);
     }
   }

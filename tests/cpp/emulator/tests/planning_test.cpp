@@ -49,9 +49,10 @@ void expect_same_plans(const Mask& mask, const Shape& shape, const Layout& layou
   const Workspace storage(counter.used());
   Arena arena(storage.resources().workspace);
   const std::array<Plan, 2> plans = mask::lay_out_analysis(mask, shape, layout, tiles, arena);
-  cuda::backend().build(plans, kSm80, {});
-  for (const Pass pass : {Pass::forward, Pass::backward}) {
-    const int index = static_cast<int>(pass);
+  const int count = tiles[1] == TileShape{} ? 1 : 2;
+  cuda::backend().build(std::span(plans).first(count), kSm80, {});
+  for (int index = 0; index < count; ++index) {
+    const auto pass = static_cast<Pass>(index);
     expect_same(plans[index], *mask::BuiltPlan(mask, shape, layout, pass, tiles[index]));
   }
 }
@@ -89,6 +90,37 @@ TEST_P(EmulatedPlans, DropTheBlocksThatTheCpuDropsForAGate) {
     skipped += on_gpu.gate_skipped;
   }
   EXPECT_GT(skipped, 0);
+}
+
+TEST(EmulatedPlan, OverACacheIsThatOfTheCpu) {
+  for (const Arrangement arrangement : mask::kCacheArrangements) {
+    for (int kind = 0; kind < AnyLeaf::kKinds; ++kind) {
+      SCOPED_TRACE(testing::Message() << "kind " << kind);
+      const AnyLeaf leaf({static_cast<unsigned>(300 + kind), arrangement, 100, 200, kind % 2 == 0}, kind);
+      mask::RandomMasks& random = leaf.random();
+      const TileShape backward = arrangement == Arrangement::cached ? any_tile(random) : TileShape{};
+      expect_same_plans(leaf.known().mask, random.shape(), random.layout(), {any_tile(random), backward});
+    }
+  }
+}
+
+// A GPU takes repeated indices too, which change no bit.
+TEST(EmulatedPlan, HasTheBitsOfAnyIndices) {
+  for (unsigned seed = 0; seed < 12; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    mask::RandomMasks random({seed, Arrangement::batched, 100, 200, seed % 2 == 0});
+    const mask::Table* indices = random.indices();
+    if (indices->tensor().elements() == 0) continue;
+    const Options options{.layout = on(kSm80, Layout{.indices = indices->tensor()})};
+    const mask::BuiltPlan plan(mask::problem_of(random.shape(), options, kSm80), Pass::backward, {64, 64});
+    for (const mask::Slice slice : random.slices()) {
+      const int query = random.pick(0, slice.queries - 1);
+      for (int key = 0; key < slice.keys; ++key) {
+        const u32 word = mask::column<1>(plan->program, slice, key, query / 32 * 32).word[0];
+        ASSERT_EQ((word >> query % 32 & 1) != 0, random.lists(indices, slice, query, key));
+      }
+    }
+  }
 }
 
 // More tiles in a strip than a block has threads, and more sequences than a warp has lanes.
