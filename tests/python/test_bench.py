@@ -226,7 +226,7 @@ def test_a_wrong_plan_is_not_timed(bench, monkeypatch):
     ("suite", "flags", "row_count"),
     [
         ("decode", SMALL, 11),
-        ("decode_features", f"{SMALL} --d-value 16 --seq-len-q 4", 15),
+        ("decode_features", f"{SMALL} --d-value 16 --seq-len-q 4", 20),
         ("cpu_decode", SMALL, 6),
     ],
 )

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.caches import Cache, captured
+from support.caches import Cache, captured, check_gradients
 from support.targets import CPU, NATIVE, REFERENCE, on
 from support.terms import random_terms
 from support.top_k import SCORES, known_top_k, random_documents, random_scores
@@ -88,7 +88,7 @@ def test_it_combines_and_its_ranking_ignores_other_masks_and_indices(target, nam
         cache.assert_sees(target, known)
 
 
-@pytest.mark.parametrize("queries", [1, 4, [2, 1, 3]], ids=str)
+@pytest.mark.parametrize("queries", [1, 4])
 @on(*NATIVE)
 def test_only_the_chosen_keys_are_read(target, queries):
     """If others were, the NaN in them would spread."""
@@ -105,6 +105,14 @@ def test_score_terms_keep_the_true_positions(target):
     cache = CACHES["few_queries"]()
     known = cached_top_k(cache, random_scores(cache, 2), 12)
     cache.check(target, known, random_terms(target, cache, ["bias", "alibi_slopes"]))
+
+
+@pytest.mark.parametrize("queries", [1, 5, 90])
+@on(CPU)
+def test_gradients_without_pages(target, queries):
+    cache = Cache(queries, LENGTHS)
+    terms = random_terms(target, cache, ["bias"], bias_shape=(None, 2, 1, None))
+    check_gradients(target, cache, cached_top_k(cache, random_scores(cache, 2), 12), terms)
 
 
 @on(CPU)

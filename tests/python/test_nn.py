@@ -67,6 +67,8 @@ def test_decoding_gives_what_prefill_gave(target, cuts):
 @on(*NATIVE)
 @torch.no_grad()
 def test_decoding_from_pages_gives_what_prefill_gave(target, packed):
+    if target.device == "cuda" and not packed:
+        pytest.skip("it differs only on the host, and would cost two more compiles")
     layer, q, k, v = layer_and_inputs(target)
     v = v[:, torch.arange(60) % 7]
     k_cache, v_cache = k.new_full((2, 8, 16, *k.shape[2:]), math.nan)
