@@ -219,21 +219,20 @@ def new_tokens(call):
 
 
 @pytest.mark.parametrize(
-    ("target", "layout", "plans", "backend"),
+    ("device", "layout", "plans", "backend"),
     [
         (CPU, "unpaged", True, "aot_eager"),
         (CPU, "packed", False, "aot_eager"),
         pytest.param(CUDA, "paged", False, "inductor", marks=pytest.mark.gpu),
     ],
     ids=str,
-    indirect=["target"],
 )
-def test_a_step_compiles_once_for_all_lengths_and_sizes(target, layout, plans, backend):
+def test_a_step_compiles_once_for_all_lengths_and_sizes(device, layout, plans, backend):
     torch.compiler.reset()
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=counter)
     for batch, pages in ((3, 5), (7, 9)):
-        call, twin = (LAYOUTS[layout](paged(target, batch, pages)) for _ in range(2))
+        call, twin = (LAYOUTS[layout](paged(device, batch, pages)) for _ in range(2))
         for _ in range(3):
             new = new_tokens(call)
             torch.testing.assert_close(compiled(new, **call, plans=plans), step(new, **twin))
