@@ -153,13 +153,14 @@ def attention(
     """
     if (
         not is_tracing()
-        and bias is softcap is alibi_slopes is sinks is gate is skip_threshold is dropout_seed is None
-        and cu_seqlens_k is q_offset is k_offset is tile_counts is None
-        and type(dropout) in (int, float)
-        and not dropout
+        and (gate is None and tile_counts is None and dropout_seed is None)
+        and (cu_seqlens_k is None and q_offset is None and k_offset is None)
+        and (type(dropout) in (int, float) and not dropout)
     ):
         cache = cu_seqlens_q, kv_lengths, page_table, kv_indices
-        if (result := attend_directly(q, k, v, mask, cache, scale, return_lse, deterministic, backend)) is not None:
+        tensors, numbers = (bias, alibi_slopes, sinks), (scale, softcap, skip_threshold)
+        result = attend_directly(q, k, v, mask, cache, tensors, numbers, return_lse, deterministic, backend)
+        if result is not None:
             return result
 
     require_bool("return_lse", return_lse)

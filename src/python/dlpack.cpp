@@ -17,19 +17,21 @@ struct ExchangeTable {
   int (*view)(void* tensor, nb::dlpack::dltensor* into);
 };
 
-// Both live as long as the interpreter.
+// These live as long as the interpreter.
 struct Producer {
-  nb::handle type;
+  nb::handle type, parameter_type;
   const ExchangeTable* table = nullptr;
 };
 
 Producer find_producer() {
-  const nb::object type = nb::module_::import_("torch").attr("Tensor");
+  const nb::module_ torch = nb::module_::import_("torch");
+  const nb::object type = torch.attr("Tensor");
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   constexpr const char* kName = "dlpack_exchange_api";
   if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return {};
   const auto* table = static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), kName));
-  return table->major_version == 1 && table->view != nullptr ? Producer{type, table} : Producer{};
+  return table->major_version == 1 && table->view != nullptr ? Producer{type, torch.attr("nn").attr("Parameter"), table}
+                                                             : Producer{};
 }
 
 std::optional<DType> dtype_named_by(nb::dlpack::dtype given) {
@@ -53,7 +55,7 @@ std::optional<DType> dtype_named_by(nb::dlpack::dtype given) {
 
 std::optional<Tensor> view_by_dlpack(nb::handle tensor) {
   static const Producer producer = find_producer();
-  if (!tensor.type().is(producer.type)) return std::nullopt;
+  if (!tensor.type().is(producer.type) && !tensor.type().is(producer.parameter_type)) return std::nullopt;
   nb::dlpack::dltensor given;
   if (producer.table->view(tensor.ptr(), &given) != 0) {
     PyErr_Clear();

@@ -10,7 +10,7 @@
 
 namespace tilewise::python {
 
-// Nothing unless it is a plain torch.Tensor, on the CPU or a GPU, that a Tensor can describe.
+// Nothing unless it is a plain Tensor or Parameter, on the CPU or a GPU, that our Tensor can describe.
 std::optional<Tensor> view_by_dlpack(nanobind::handle tensor);
 
 }  // namespace tilewise::python

@@ -1,6 +1,5 @@
 #include "python/shortcut.h"
 
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
@@ -16,10 +15,17 @@ namespace nb = nanobind;
 namespace tilewise::python {
 namespace {
 
-// Both throw for what is not a plain tensor.
+// These throw for anything else.
 Tensor plain(nb::handle tensor) { return view_by_dlpack(tensor).value(); }
+
 std::optional<Tensor> plain_or_none(nb::handle tensor) {
   return tensor.is_none() ? std::nullopt : std::optional(plain(tensor));
+}
+
+std::optional<double> number_or_none(nb::handle number) {
+  if (number.is_none()) return std::nullopt;
+  if (!PyFloat_CheckExact(number.ptr()) && !PyLong_CheckExact(number.ptr())) throw TypeError("not a plain number");
+  return nb::cast<double>(number);
 }
 
 Tensor as_one_entry(Tensor packed) {
@@ -32,10 +38,18 @@ Tensor as_one_entry(Tensor packed) {
   return packed;
 }
 
-// `layout` is cu_seqlens_q, kv_lengths, page_table and kv_indices. Whatever is wrong, the general route words it.
+// Whatever is wrong, the general route words it.
 std::optional<Problem> problem_if_plain(nb::handle q, nb::handle k, nb::handle v, nb::handle mask,
-                                        const nb::tuple& layout, std::optional<double> scale, bool deterministic) try {
-  Options options{.scale = scale, .layout = {.indices = plain_or_none(layout[3])}, .deterministic = deterministic};
+                                        const nb::tuple& layout, const nb::tuple& terms, const nb::tuple& numbers,
+                                        bool deterministic) try {
+  Options options{.scale = number_or_none(numbers[0]),
+                  .layout = {.indices = plain_or_none(layout[3])},
+                  .deterministic = deterministic,
+                  .terms = {.bias = plain_or_none(terms[0]),
+                            .softcap = number_or_none(numbers[1]),
+                            .alibi_slopes = plain_or_none(terms[1]),
+                            .sinks = plain_or_none(terms[2]),
+                            .skip_threshold = number_or_none(numbers[2])}};
   const Cache cache{plain_or_none(layout[1]), plain_or_none(layout[2]), plain_or_none(layout[0])};
   if (cache.lengths || cache.page_table) options.layout.cache = cache;
   if (cache.cu_seqlens_q && !options.layout.cache) return std::nullopt;
@@ -53,10 +67,10 @@ bool asks_for_kernels_of(Device device, std::string_view backend) {
 }
 
 nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, const nb::tuple& layout,
-                  std::optional<double> scale, bool returns_lse, bool deterministic, std::string_view backend,
-                  std::uintptr_t stream, int threads) {
+                  const nb::tuple& terms, const nb::tuple& numbers, bool returns_lse, bool deterministic,
+                  std::string_view backend, std::uintptr_t stream, int threads) {
   if (const std::string_view checks = setting("TILEWISE_CHECK"); !checks.empty() && checks != "0") return nb::none();
-  const std::optional<Problem> problem = problem_if_plain(q, k, v, mask, layout, scale, deterministic);
+  const std::optional<Problem> problem = problem_if_plain(q, k, v, mask, layout, terms, numbers, deterministic);
   if (!problem || !asks_for_kernels_of(problem->device(), backend) || refusal(*problem)) return nb::none();
 
   const Shape& shape = problem->shape();
@@ -84,8 +98,9 @@ nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, con
 }  // namespace
 
 void define_shortcut(nb::module_& module) {
-  module.def("attend", attend, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
-             nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  using namespace nb::literals;
+  module.def("attend", attend, "q"_a, "k"_a, "v"_a, "mask"_a.none(), "layout"_a, "terms"_a, "numbers"_a, "return_lse"_a,
+             "deterministic"_a, "backend"_a, "stream"_a, "threads"_a);
 }
 
 }  // namespace tilewise::python

@@ -231,7 +231,7 @@ def test_a_step_compiles_once_for_all_lengths_and_sizes(device, layout, plans, b
     torch.compiler.reset()
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=counter)
-    for batch, pages in ((3, 5), (7, 9)):
+    for batch, pages in ((6, 5), (9, 11)):
         call, twin = (LAYOUTS[layout](paged(device, batch, pages)) for _ in range(2))
         for _ in range(3):
             new = new_tokens(call)
@@ -265,11 +265,15 @@ def test_pytorch_sees_no_wait_in_a_step(target, monkeypatch, layout, plans):
 
 
 @on(*NATIVE)
-@pytest.mark.parametrize("layout", ["paged", "packed"])
-def test_plain_inference_takes_the_shortcut_to_the_same_bits(target, monkeypatch, layout):
+@pytest.mark.parametrize(("layout", "has_terms"), [("paged", False), ("packed", False), ("paged", True)])
+def test_plain_inference_takes_the_shortcut_to_the_same_bits(target, monkeypatch, layout, has_terms):
     for name in ("TILEWISE_CHECK", "TILEWISE_BACKEND"):
         monkeypatch.delenv(name, raising=False)
     call = LAYOUTS[layout](paged(target)) | {"mask": tw.causal(), "scale": 0.3}
+    if has_terms:
+        bias, slopes, sinks = (torch.rand(shape, device=target.device) for shape in ((2, 1, 1, 12), (4,), (4,)))
+        call |= {"bias": bias, "alibi_slopes": slopes, "sinks": torch.nn.Parameter(sinks, requires_grad=False)}
+        call |= {"softcap": 3, "skip_threshold": 1e-9}
     with monkeypatch.context() as patch:
         patch.setattr(functional, "attend_directly", lambda *_: None)
         expected = tw.attention(**call, return_lse=True)
