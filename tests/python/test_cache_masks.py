@@ -52,7 +52,7 @@ def test_masks_that_differ_among_the_heads_of_a_group(target, heads, queries):
 @pytest.mark.any_family
 def test_head_windows_with_split_keys(target):
     cache = Cache(2, [4096, 1500, 60], heads=8, kv_heads=4)
-    known = cache.head_windows(tw.partition_windows(4096, 4, near=100, sink=4).cpu())
+    known = cache.head_windows(tw.partition_windows(4096, 4, near=100, sink=4))
     cache.check(target, known)
 
 

@@ -21,7 +21,7 @@ paged_or_not = pytest.mark.parametrize("page_size", [None, 16], ids=["unpaged", 
 def test_decode_equals_prefill(target, kind, page_size):
     chunks = [1, 58, 1, 1, 2, 1, 1, 7, 1, 50, 5, 1]
     masks, device = Masks(Size(sum(chunks), sum(chunks)), "cpu"), target.device
-    known = masks.window(70) if kind == "window" else masks.head_windows(tw.partition_windows(129, 2, 20, 4).cpu())
+    known = masks.window(70) if kind == "window" else masks.head_windows(tw.partition_windows(129, 2, 20, 4))
     inputs = CPU.having(target.dtype).inputs(masks.size, usual_dim(target))
 
     room = (18, page_size) if page_size else (2, 144)
