@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from support.caches import Cache
-from support.targets import CPU, NATIVE, REFERENCE, on
+from support.targets import CPU, CUDA, NATIVE, REFERENCE, on
 from support.terms import EVERY_TERM, random_terms
 
 import tilewise as tw
@@ -80,7 +80,7 @@ def test_skipped_tiles_need_no_values(target, page_size):
     assert 0.9 < counts.softmax.share < 1
 
 
-@on(*NATIVE)
+@on(CPU.having(torch.bfloat16), CUDA)  # float32 would show that equal terms round alike
 @pytest.mark.any_family
 def test_the_threshold_counts_the_keys_of_the_whole_sequence(target):
     """Each weight is 0.6 / n, so none may go. By the count of a part, all would."""
