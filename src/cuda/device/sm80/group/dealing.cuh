@@ -127,9 +127,9 @@ extern "C" __global__ __launch_bounds__(GroupList::kDealingThreads, 1) void deal
     const GroupedStrip strip(params, plan.tiles, index);
     const int count = strip.row_tiles();
     const int parts = count == 0 ? 1 : strip.parts(params, list.visits[index], all_visits);
+    const int split = parts == 1 ? 0 : 1;
     GroupList::Counts next =
-        claim(totals,
-              parts == 1 ? GroupList::Counts{count} : GroupList::Counts{0, count, count * parts, strip.rows() * parts});
+        claim(totals, {(1 - split) * count, split * count, split * count * parts, split * strip.rows() * parts});
     for (int i = 0; i < count; ++i) {
       RowTile tile = strip.row_tile(i);
       tile.parts = parts, tile.first_part = next.parts, tile.first_sums = next.sums;
