@@ -35,13 +35,16 @@ class Addresses {
   Scattered of_keys(const Tensor& tensor, int kv_head, std::span<const mask::KeyRow> rows) {
     const Tokens first = tokens_of(tensor, 0, kv_head, 0);
     const i64 page_stride = tensor.strides[0] * static_cast<i64>(size_of(tensor.dtype));
-    const char** end =
-        std::ranges::transform(rows, tokens_, [&](mask::KeyRow row) {
-          return row.exists() ? first.data + row.page * page_stride + row.slot * first.token_stride : nullptr;
-        }).out;
-    std::fill_n(end, Scattered::kAhead, end[-1]);
+    const auto address_of = [&](mask::KeyRow row) {
+      return row.exists() ? first.data + row.page * page_stride + row.slot * first.token_stride : nullptr;
+    };
+    end_ = std::ranges::transform(rows, tokens_, address_of).out;
+    std::fill_n(end_, Scattered::kAhead, end_[-1]);
     return {tokens_, first.format, first.dim_stride};
   }
+
+  // Lets the kernel that reads these keys ask for the start of what is read next.
+  void lead_to(const Scattered& next) { std::copy_n(next.tokens, Scattered::kAhead, end_); }
 
   Scattered of_rows(const Matrix& matrix) {
     for (int row = 0; row < matrix.rows + Scattered::kAhead; ++row) {
@@ -52,6 +55,7 @@ class Addresses {
 
  private:
   const char* tokens_[kTile + Scattered::kAhead];
+  const char** end_ = tokens_;
 };
 
 }  // namespace tilewise::cpu

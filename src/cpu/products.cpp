@@ -29,22 +29,27 @@ Products::Products(const Problem& problem, const mask::Sequences& sequences, con
 
 void Products::take(const KeyList& keys) {
   key_count_ = keys.count;
-  all_exist_ = true;
-  for (int key = 0; key < keys.count; ++key) {
-    key_rows_[key] = sequences_.row_of(rows_.slice, keys.position[key]);
-    all_exist_ &= key_rows_[key].exists();
-  }
-  k_ = fetch(problem_.k(), k_addresses_, room_.k);
+  mask::KeyRow key_rows[kTile];
+  const std::span rows(key_rows, keys.count);
+  std::ranges::transform(
+      std::span(keys.position, keys.count), key_rows,
+      [sequences = sequences_, slice = rows_.slice](int key) { return sequences.row_of(slice, key); });
+  all_exist_ = !sequences_.paged || std::ranges::all_of(rows, [](mask::KeyRow row) { return row.exists(); });
+
+  const int kv_head = rows_.slice.head / problem_.shape().group();
+  k_ = k_addresses_.of_keys(problem_.k(), kv_head, rows);
+  v_ = v_addresses_.of_keys(problem_.v(), kv_head, rows);
+  if (!problem_.terms().skip_threshold) k_addresses_.lead_to(v_);
+  fetch(problem_.k(), k_, k_addresses_, room_.k);
   has_v_ = false;
 }
 
-Scattered Products::fetch(const Tensor& tensor, Addresses& addresses, const Matrix& room) const {
-  const int kv_head = rows_.slice.head / problem_.shape().group();
-  const Scattered tokens = addresses.of_keys(tensor, kv_head, std::span(key_rows_, key_count_));
-  if (narrow_ && all_exist_ && tensor.strides[3] == 1 && room.columns % kMaxLanes == 0) return tokens;
+// Copies the tokens into `room`, unless they can be read in place.
+void Products::fetch(const Tensor& tensor, Scattered& tokens, Addresses& addresses, const Matrix& room) const {
+  if (narrow_ && all_exist_ && tensor.strides[3] == 1 && room.columns % kMaxLanes == 0) return;
   const Matrix copy = room.rows_in({0, key_count_});
   kernels_.gather(copy, tokens);
-  return narrow_ ? addresses.of_rows(copy) : Scattered{};
+  if (narrow_) tokens = addresses.of_rows(copy);
 }
 
 void Products::find_scores(const Matrix& scores, Interval keys, Interval panel) const {
@@ -56,7 +61,7 @@ void Products::find_scores(const Matrix& scores, Interval keys, Interval panel) 
 }
 
 void Products::add_values(const Matrix& weights, Interval keys, Interval panel, const float* decay) {
-  if (!std::exchange(has_v_, true)) v_ = fetch(problem_.v(), v_addresses_, room_.v);
+  if (!std::exchange(has_v_, true)) fetch(problem_.v(), v_, v_addresses_, room_.v);
   if (narrow_) {
     kernels_.add_tokens(room_.out.rows_in(panel), weights, v_.from(keys.begin), decay);
   } else {

@@ -41,7 +41,7 @@ class Products {
   Matrix output() const;
 
  private:
-  Scattered fetch(const Tensor& tensor, Addresses& addresses, const Matrix& room) const;
+  void fetch(const Tensor& tensor, Scattered& tokens, Addresses& addresses, const Matrix& room) const;
 
   const Problem& problem_;
   const mask::Sequences& sequences_;
@@ -51,7 +51,6 @@ class Products {
   const bool narrow_;
 
   int key_count_ = 0;
-  mask::KeyRow key_rows_[kTile];
   bool all_exist_ = true, has_v_ = false;
   Addresses k_addresses_, v_addresses_;
   Scattered k_{}, v_{};

@@ -28,6 +28,32 @@ TILEWISE_INLINE Floats read_dims(const char* token, int dim) {
   return Stored::widen(read<typename Stored::Vector>(token + dim * sizeof(typename Stored::Element)));
 }
 
+// Asks for later tokens as fast as a block reads its own, but one after the other. Blocks read across tokens, and
+// memory is slower in that order.
+template <class Stored>
+class Lookahead {
+ public:
+  TILEWISE_INLINE Lookahead(const char* const* tokens, int dims)
+      : token_(tokens), bytes_(round_up(dims, kLanes) * kSize) {}
+
+  template <int Vectors>
+  TILEWISE_INLINE void advance() {
+    constexpr int kBytes = Vectors * kLanes * kSize, kStep = min(kBytes, kCacheLine);
+    TILEWISE_EACH_REGISTER
+    for (int done = 0; done < kBytes; done += kStep) {
+      prefetch(*token_ + offset_, kStep);
+      offset_ += kStep;
+      if (offset_ >= bytes_) offset_ = 0, ++token_;
+    }
+  }
+
+ private:
+  static constexpr int kSize = sizeof(typename Stored::Element);
+
+  const char* const* token_;
+  int bytes_, offset_ = 0;
+};
+
 // Every dot product rounds alike, wherever it lies in whichever block.
 template <class Stored, int Rows, int Keys>
 TILEWISE_INLINE void dot_block(const Matrix& dots, const char* const* tokens, const Matrix& rows) {
@@ -35,8 +61,10 @@ TILEWISE_INLINE void dot_block(const Matrix& dots, const char* const* tokens, co
   TILEWISE_EACH_REGISTER
   for (int j = 0; j < Keys; ++j) token[j] = tokens[min(j, dots.rows - 1)];
 
+  Lookahead<Stored> lookahead(tokens + Scattered::kAhead - Keys, rows.columns);
   Floats sums[round_up(Keys * Rows, 4)] = {};
   for (int dim = 0; dim < rows.columns; dim += kLanes) {
+    lookahead.template advance<Keys>();
     Floats keys[Keys];
     TILEWISE_EACH_REGISTER
     for (int j = 0; j < Keys; ++j) keys[j] = read_dims<Stored>(token[j], dim);
@@ -60,9 +88,7 @@ TILEWISE_INLINE void dot_block(const Matrix& dots, const char* const* tokens, co
 inline void dot_tokens(const Matrix& products, const Scattered& keys, const Matrix& queries) {
   with_format(keys.format, [dots = products, tokens = keys.tokens, rows = queries]<class Stored>(Stored) {
     constexpr int kKeys = kNarrowSums / kNarrowBlockRows;
-    const int bytes = rows.columns * sizeof(typename Stored::Element);
     for (int key = 0; key < dots.rows; key += kKeys) {
-      for (int j = key; j < min(key + kKeys, dots.rows); ++j) prefetch(tokens[j + Scattered::kAhead], bytes);
       for_each_row_block({0, rows.rows}, [&]<class Height>(Height, int row) TILEWISE_INLINE_LAMBDA {
         const Interval block{row, row + Height::kValue};
         dot_block<Stored, Height::kValue, kKeys>(dots.rows_in({key, dots.rows}).columns_in(block), tokens + key,
@@ -75,12 +101,11 @@ inline void dot_tokens(const Matrix& products, const Scattered& keys, const Matr
 // Adds to the dims from `dim` on, in blocks of `Vectors` and then in narrower ones.
 template <class Stored, int Rows, int Vectors>
 TILEWISE_INLINE void add_blocks(const Matrix& out, const Matrix& weights, const char* const* tokens, const float* decay,
-                                int dim) {
-  constexpr int kSize = sizeof(typename Stored::Element);
+                                int dim, Lookahead<Stored> lookahead) {
   for (; dim + (Vectors - 1) * kLanes < out.columns; dim += Vectors * kLanes) {
     Floats sums[Rows][Vectors] = {};
     for (int key = 0; key < weights.rows; ++key) {
-      prefetch(tokens[key + Scattered::kAhead] + dim * kSize, Vectors * kLanes * kSize);
+      lookahead.template advance<Vectors>();
       Floats values[Vectors];
       TILEWISE_EACH_REGISTER
       for (int j = 0; j < Vectors; ++j) values[j] = read_dims<Stored>(tokens[key], dim + j * kLanes);
@@ -101,20 +126,20 @@ TILEWISE_INLINE void add_blocks(const Matrix& out, const Matrix& weights, const 
       }
     }
   }
-  if constexpr (Vectors > 1) add_blocks<Stored, Rows, Vectors / 2>(out, weights, tokens, decay, dim);
+  if constexpr (Vectors > 1) add_blocks<Stored, Rows, Vectors / 2>(out, weights, tokens, decay, dim, lookahead);
 }
 
 inline void add_tokens(const Matrix& sums, const Matrix& factors, const Scattered& values, const float* decay) {
   with_format(values.format, [out = sums, weights = factors, tokens = values.tokens, decay]<class Stored>(Stored) {
     // A block takes only some dims of each token, so it takes few tokens: they stay in cache until the next.
-    constexpr int kKeys = Scattered::kAhead;
+    constexpr int kKeys = 16;
     for (int key = 0; key < weights.rows; key += kKeys) {
       for_each_row_block({0, out.rows}, [&]<class Height>(Height, int row) TILEWISE_INLINE_LAMBDA {
         constexpr int kRows = Height::kValue, kVectors = min(kNarrowSums / (kRows == 3 ? 4 : kRows), 8);
         const Interval block{row, row + kRows};
-        add_blocks<Stored, kRows, kVectors>(out.rows_in(block),
-                                            weights.rows_in({key, min(key + kKeys, weights.rows)}).columns_in(block),
-                                            tokens + key, key == 0 ? decay + row : nullptr, 0);
+        add_blocks<Stored, kRows, kVectors>(
+            out.rows_in(block), weights.rows_in({key, min(key + kKeys, weights.rows)}).columns_in(block), tokens + key,
+            key == 0 ? decay + row : nullptr, 0, {tokens + key + Scattered::kAhead, out.columns});
       });
     }
   });

@@ -58,9 +58,12 @@ TILEWISE_INLINE void write(void* address, Value value) {
   __builtin_memcpy(address, &value, sizeof value);
 }
 
+constexpr int kCacheLine = 64;
+
+// Into the second-level cache, which can wait for more lines at once than the first.
 TILEWISE_INLINE void prefetch(const char* address, int bytes) {
-  constexpr int kLine = 64;
-  for (int offset = 0; offset < bytes; offset += kLine) __builtin_prefetch(address + offset);
+  constexpr int kSecondLevel = 2;
+  for (int offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(address + offset, 0, kSecondLevel);
 }
 
 // Keeps the compiler from loading a value anew for each instruction that uses it.
