@@ -47,7 +47,7 @@ struct Rows {
 // How a sequence is cut into Rows. Nothing else in the batch has a say, since the cut decides how results round.
 class RowCut {
  public:
-  RowCut(const Problem& problem, mask::Slice slice) : group_(problem.shape().group()) {
+  RowCut(const Problem& problem, mask::Slice slice) : group_(max(problem.shape().group(), 1)) {
     const auto& indices = problem.layout().indices;
     const auto& dropout = problem.terms().dropout;
     queries_ = indices && indices->shape[2] > 1 ? 1 : clamp(slice.queries, 1, kTile);
