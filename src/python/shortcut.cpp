@@ -16,7 +16,10 @@ namespace tilewise::python {
 namespace {
 
 // These throw for anything else.
-Tensor plain(nb::handle tensor) { return view_by_dlpack(tensor).value(); }
+Tensor plain(nb::handle tensor) {
+  if (const auto view = view_by_dlpack(tensor)) return *view;
+  throw TypeError("not a plain tensor");
+}
 
 std::optional<Tensor> plain_or_none(nb::handle tensor) {
   return tensor.is_none() ? std::nullopt : std::optional(plain(tensor));
