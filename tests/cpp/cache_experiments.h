@@ -63,7 +63,7 @@ inline void lengths(Target on) {
                        .keys = 130,
                        .head_dim = 16,
                        .value_dim = 8,
-                       .cache = {{.lengths = {32, 64, 0, 130, 1, 97}}}});
+                       .cache = {.lengths = {32, 64, 0, 130, 1, 97}}});
     check(group == 4 ? c : with_causal_mask(c));
   }
 }
@@ -75,7 +75,7 @@ inline Case one_long_among_short(Target on, int page_size) {
              .keys = 1584,
              .head_dim = 8,
              .value_dim = 8,
-             .cache = {{.lengths = {13, 1571, 70}, .page_size = page_size}}});
+             .cache = {.lengths = {13, 1571, 70}, .page_size = page_size}});
 }
 
 inline void split_keys(Target on) {
@@ -90,7 +90,7 @@ inline void pages(Target on) {
     if (page_size == 16) c.inputs = Strides::heads_first;
     check(windowed(c, page_size == 3 ? 40 : 1100));
   }
-  check(on({.batch = 2, .queries = 1, .keys = 200, .head_dim = 64, .value_dim = 64, .cache = {{.page_size = 100}}}));
+  check(on({.batch = 2, .queries = 1, .keys = 200, .head_dim = 64, .value_dim = 64, .cache = {.page_size = 100}}));
 }
 
 inline Case mixed_chunks(Target on, int page_size) {
@@ -102,7 +102,7 @@ inline Case mixed_chunks(Target on, int page_size) {
        .head_dim = 16,
        .value_dim = 8,
        .cache = {
-           {.lengths = {333, 40, 5, 200, 0, 70, 33}, .page_size = page_size, .queries = {1, 0, 3, 45, 1, 32, 33}}}});
+           .lengths = {333, 40, 5, 200, 0, 70, 33}, .page_size = page_size, .queries = {1, 0, 3, 45, 1, 32, 33}}});
 }
 
 inline void packed_queries(Target on) {
@@ -119,7 +119,7 @@ inline void masks_of_each_head(Target on) {
                      .keys = 200,
                      .head_dim = 8,
                      .value_dim = 8,
-                     .cache = {{.lengths = {195, 66}}},
+                     .cache = {.lengths = {195, 66}},
                      .forward_only = true});
   check(masked(c, dense(elements.tensor()) & blocks(tiles.tensor(), 4, 70), [&](const Place& at, int h, int j) {
     return elements.at({at.sequence, h, at.position, j}) && tiles.at({0, h, at.position / 4, j / 70});
@@ -137,7 +137,7 @@ inline void windows_of_each_head(Target on) {
                      .head_dim = 128,
                      .value_dim = 8,
                      .scale = 0.1,
-                     .cache = {{.lengths = {950, 45}, .page_size = 16}}});
+                     .cache = {.lengths = {950, 45}, .page_size = 16}});
   check(masked(c, head_windows(table.tensor()), [&](const Place& at, int h, int j) {
     const int* own = &sizes[h / 4 * 4];
     const int d = at.aligned_key - j, sink = own[0], width = own[1], gap = own[2], near = own[3];
@@ -148,7 +148,7 @@ inline void windows_of_each_head(Target on) {
 inline void speculative_tree(Target on) {
   const RandomBools keep(3, 7, 7);
   const Case c =
-      on({.batch = 3, .heads = 4, .queries = 7, .keys = 320, .cache = {{.lengths = {7, 131, 320}, .page_size = 16}}});
+      on({.batch = 3, .heads = 4, .queries = 7, .keys = 320, .cache = {.lengths = {7, 131, 320}, .page_size = 16}});
   check(masked(c, tree(keep.tensor()), [&](const Place& at, int, int j) {
     const int draft = j - (at.end_key - 7);
     return draft < 0 || keep.at({at.sequence, at.position, draft});
@@ -168,7 +168,7 @@ inline Case indexed(Target on, Index indices) {
                        .alibi = TermChoice::Slopes::per_head,
                        .gate = Gate::Activation::logsigmoid,
                        .sinks = true},
-             .cache = {{.lengths = {490, 37}}},
+             .cache = {.lengths = {490, 37}},
              .indices = indices});
 }
 
@@ -205,7 +205,7 @@ inline void every_term(Target on) {
                                        .gate = Gate::Activation::logsigmoid,
                                        .sinks = true,
                                        .dropout = 0.25},
-                             .cache = {{.lengths = {3, 450}, .page_size = 24}}})));
+                             .cache = {.lengths = {3, 450}, .page_size = 24}})));
 }
 
 inline void skipping(Target on) { check_skipping(with_causal_mask(one_long_among_short(on, 16)), 128, 1500); }
@@ -218,7 +218,7 @@ inline void latent_attention(Target on) {
                              .head_dim = 576,
                              .value_dim = 512,
                              .scale = 0.04,
-                             .cache = {{.lengths = {139, 5}, .page_size = 16}},
+                             .cache = {.lengths = {139, 5}, .page_size = 16},
                              .v_is_view_of_k = true})));
 }
 

@@ -51,17 +51,18 @@ struct Case {
   Device device;
   bool deterministic = false;
   TermChoice terms;
-  std::optional<CacheChoice> cache;
+  CacheChoice cache;
   std::optional<Index> indices;  // their shape; they are random, and some are out of range
   bool v_is_view_of_k = false;
   bool forward_only = false;
 
-  bool is_paged() const { return cache && cache->page_size > 0; }
-  bool packs_queries_over_cache() const { return cache && !cache->queries.empty(); }
+  bool is_paged() const { return cache.page_size > 0; }
+  bool packs_queries_over_cache() const { return !cache.queries.empty(); }
+  bool has_cache() const { return !cache.lengths.empty() || is_paged() || packs_queries_over_cache(); }
   bool has_backward() const { return !forward_only && !is_paged() && !packs_queries_over_cache() && head_dim <= 256; }
-  int key_batch() const { return packs_queries_over_cache() ? static_cast<int>(cache->queries.size()) : batch; }
+  int key_batch() const { return packs_queries_over_cache() ? static_cast<int>(cache.queries.size()) : batch; }
   int sequences() const { return layout.packing ? layout.packing->sequences() : key_batch(); }
-  int length(int sequence) const { return cache && !cache->lengths.empty() ? cache->lengths[sequence] : keys; }
+  int length(int sequence) const { return !cache.lengths.empty() ? cache.lengths[sequence] : keys; }
 };
 
 // Where a query of the tensors lies in its sequence.
@@ -80,8 +81,8 @@ inline Place place_in_own_entry(const Case& c, int sequence, int query, int quer
 
 inline Place place_of(const Case& c, int batch, int query) {
   if (c.packs_queries_over_cache()) {
-    for (int s = 0; s < c.sequences(); query -= c.cache->queries[s++]) {
-      if (query < c.cache->queries[s]) return place_in_own_entry(c, s, query, c.cache->queries[s]);
+    for (int s = 0; s < c.sequences(); query -= c.cache.queries[s++]) {
+      if (query < c.cache.queries[s]) return place_in_own_entry(c, s, query, c.cache.queries[s]);
     }
     return {.is_padding = true};
   }
@@ -144,9 +145,9 @@ struct Experiment {
     alpha.fill([&](Index) { return 2 * normal(random); });
     slopes.fill([&](Index) { return std::abs(normal(random)) / 32; });
     sinks.fill([&](Index) { return 3 + normal(random); });
-    if (c.indices) draw_indices(random);
+    if (c.indices) draw_indices(*c.indices, random);
     if (c.terms.bias_has_holes) make_holes_in_bias(random);
-    if (c.cache) spoil_unused_slots();
+    if (c.has_cache()) spoil_unused_slots();
     if (c.v_is_view_of_k) v.fill([&, keys = k.values()](Index at) { return keys[k.position(at)]; });
     if (c.is_paged()) deal_pages(random);
   }
@@ -171,8 +172,8 @@ struct Experiment {
     }
   }
 
-  void draw_indices(std::mt19937& random) {
-    const auto [entries, heads, queries, count] = *c.indices;
+  void draw_indices(Index shape, std::mt19937& random) {
+    const auto [entries, heads, queries, count] = shape;
     for (int row = 0; row < entries * heads * queries; ++row) {
       const int entry = row / queries / heads;
       const int length = queries == 1 ? c.length(entry) : place_of(c, entry, row % queries).end_key;
@@ -191,7 +192,7 @@ struct Experiment {
 
   // Only the pages that some query sees get a number. The first and the last page of the cache stay unused.
   void deal_pages(std::mt19937& random) {
-    const int size = c.cache->page_size, width = c.keys / size;
+    const int size = c.cache.page_size, width = c.keys / size;
     std::vector<bool> seen(page_table.values.size());
     for_each_score([&](Index at) { seen[at[0] * width + at[3] / size] = true; });
     const std::vector<int> numbers = shuffled(1, static_cast<int>(seen.size()) + 1, random);
@@ -204,7 +205,7 @@ struct Experiment {
   }
 
   void copy_to_pages(const Array& from, Array& pages) const {
-    const int size = c.cache->page_size, width = c.keys / size;
+    const int size = c.cache.page_size, width = c.keys / size;
     pages.fill([&, values = from.values()](Index at) {
       const int entry = entry_of_page[at[0]];
       return entry < 0 ? kNan : values[from.position({entry / width, entry % width * size + at[1], at[2], at[3]})];
@@ -249,9 +250,9 @@ struct Experiment {
   Layout layout() const {
     Layout layout = on(c.device, c.layout);
     if (c.indices) layout.indices = indices.tensor(c.device);
-    if (!c.cache) return layout;
+    if (!c.has_cache()) return layout;
     Cache& cache = layout.cache.emplace();
-    if (!c.cache->lengths.empty()) cache.lengths = lengths.tensor(c.device);
+    if (!c.cache.lengths.empty()) cache.lengths = lengths.tensor(c.device);
     if (c.is_paged()) cache.page_table = page_table.tensor(c.device);
     if (c.packs_queries_over_cache()) cache.cu_seqlens_q = query_origins.tensor(c.device);
     return layout;
@@ -317,16 +318,16 @@ struct Experiment {
   // Tests and the oracle see k, v and delta by position. A paged call gets these copies, which `run` makes.
   Array k_pages = pages_for(k, c.inputs), v_pages = pages_for(v, c.inputs),
         delta_pages = pages_for(delta, c.terms.strides);
-  Table page_table = Table::zeros(std::array{c.key_batch(), c.is_paged() ? c.keys / c.cache->page_size : 0});
+  Table page_table = Table::zeros(std::array{c.key_batch(), c.is_paged() ? c.keys / c.cache.page_size : 0});
   std::vector<int> entry_of_page;  // in the table, or -1
-  Table lengths = Table::list(c.cache.value_or(CacheChoice{}).lengths);
-  Table query_origins = Table::sums(c.cache.value_or(CacheChoice{}).queries);
+  Table lengths = Table::list(c.cache.lengths);
+  Table query_origins = Table::sums(c.cache.queries);
   Table indices = Table::zeros(c.indices.value_or(Index{}));
 
  private:
   Array pages_for(const Array& array, Strides strides) const {
     const auto [sequences, keys, heads, width] = array.shape();
-    const int size = c.is_paged() ? c.cache->page_size : 0;
+    const int size = c.cache.page_size;
     return {size == 0 ? Index{} : Index{sequences * keys / size + 2, size, heads, width}, array.tensor().dtype, strides,
             c.device};
   }

@@ -25,7 +25,7 @@ TEST(EmulatedUncheckedCaches, LengthsAreClamped) {
   for (const int page_size : {0, 3}) {
     Case c = caches::one_long_among_short(kCacheTarget, page_size);
     c.keys = 300;
-    c.cache->lengths = {300, 0, 300};
+    c.cache.lengths = {300, 0, 300};
     Experiment e(with_causal_mask(c));
     e.lengths.values = {301, kLeastInt, kGreatestInt};
     check(e);
@@ -36,7 +36,7 @@ TEST(EmulatedUncheckedCaches, KeysWithoutAPageAreZeros) {
   for (const Case& c : {with_causal_mask(caches::mixed_chunks(kCacheTarget, 16)),
                         caches::indexed_chunks(kCacheTarget, {7, 2, 1, 75})}) {
     Experiment e(c);
-    const int size = c.cache->page_size, pages = e.k_pages.shape()[0];
+    const int size = c.cache.page_size, pages = e.k_pages.shape()[0];
     const auto is_lost = [](int entry) { return entry % 3 == 0; };
     for (int entry = 0; entry < std::ssize(e.page_table.values); ++entry) {
       if (is_lost(entry)) e.page_table.values[entry] = std::array{-1, pages, kLeastInt, kGreatestInt}[entry % 4];
