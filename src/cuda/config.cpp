@@ -170,12 +170,21 @@ std::span<const Choice> choices_for(const Workload& workload) {
   return is_sm80 ? kSm80Backward : kSm86Backward;
 }
 
+// The largest power of two that divides it.
+int alignment_of(int size) { return size & -size; }
+
 std::vector<Sweep> sweeps_by_head(const Workload& workload) {
   Sweep sweep = with_head_dims(workload);
   sweep.sums_dk = sweep.sums_dv = workload.pass == Pass::backward;
   sweep.ordered = sweep.sums_dk && workload.deterministic;
   sweep.terms.bias_path = path_in(sweep);
-  if (sweep.is_hopper()) return hopper_sweeps(workload, sweep);
+  if (sweep.is_hopper()) {
+    std::vector<Sweep> sweeps = hopper_sweeps(workload, sweep);
+    for (Sweep& each : sweeps) {
+      each.box_keys = workload.page_size > 0 ? min(alignment_of(workload.page_size), each.tile.keys) : each.tile.keys;
+    }
+    return sweeps;
+  }
 
   const Choice choice = *std::ranges::lower_bound(choices_for(workload), sweep.head_dim, {}, &Choice::head_dim);
   sweep.tile = choice.tile;
@@ -183,6 +192,17 @@ std::vector<Sweep> sweeps_by_head(const Workload& workload) {
   sweep.stages = choice.stages;
   sweep.resident_blocks = choice.resident_blocks;
   return {sweep};
+}
+
+constexpr int kReservedBytes = 1024;  // of shared memory, by each block
+
+int multiprocessor_bytes(Family family) { return shared_bytes_of(family) + kReservedBytes; }
+
+int tile_bytes(int rows, int columns) { return rows * ceil_div(columns, kPanelColumns) * kPanelRowBytes; }
+
+int grouped_bytes(const Sweep& sweep) {
+  return tile_bytes(sweep.tile.queries + sweep.tile.keys, sweep.head_dim) +
+         tile_bytes(sweep.tile.keys, sweep.values_in_keys ? sweep.head_dim : sweep.value_dim);
 }
 
 // For sequences of about this many queries.
@@ -195,6 +215,9 @@ Sweep grouped_sweep(const Workload& workload, int queries) {
   sweep.indexed = workload.indexed;
   sweep.values_in_keys = workload.values_in_keys && workload.is_latent();
   sweep.fixed_splits = workload.deterministic;
+  sweep.deals_itself = !workload.packed && (workload.indexed || workload.band_width > 0) &&
+                       workload.shape.queries <= mask::TileMap::kFewQueries &&
+                       workload.shape.batch <= GroupList::kMostSelfDealt;
 
   // Larger blocks keep fewer loads in flight. Beyond 64 rows only a group's single read of K and V is worth that.
   const int group = workload.shape.group();
@@ -204,12 +227,12 @@ Sweep grouped_sweep(const Workload& workload, int queries) {
                 sweep.head_dim <= 128 ? 64 : 32};
   sweep.warps = sweep.tile.queries / kWarpRows * value_shares_of(sweep.value_dim);
 
-  constexpr int kReservedBytes = 1024;  // of each block
-  const bool is_light = sweep.value_dim <= 64 && !has_tile_terms(sweep.terms.kinds);
-  const int warps_in_registers = is_light ? 12 : 8;
-  sweep.resident_blocks =
-      min((shared_bytes_of(sweep.family) + kReservedBytes) / (sweep.shared_bytes() + kReservedBytes),
-          warps_in_registers / sweep.warps);
+  // Each block has about one tile in flight. More than this gains nothing, and leaves more to merge.
+  constexpr int kBytesInFlight = 64 << 10;
+  constexpr int kWarpsInRegisters = 8;
+  const int blocks_in_memory = multiprocessor_bytes(sweep.family) / (grouped_bytes(sweep) + kReservedBytes);
+  sweep.resident_blocks = min(min(blocks_in_memory, kWarpsInRegisters / sweep.warps),
+                              ceil_div(kBytesInFlight, tile_bytes(sweep.tile.keys, sweep.head_dim)));
   return sweep;
 }
 
@@ -253,12 +276,9 @@ bool starts_with(const Tensor& k, const Tensor& v) {
   return k.data == v.data && k.strides == v.strides && k.shape[3] >= v.shape[3];
 }
 
-// TMA is slow on boxes of few keys, and its coordinates have 31 bits.
+// With boxes of fewer than 8 keys TMA is slower than the sm80 loop, and its coordinates have 31 bits.
 bool suits_tma(const Problem& problem, int page_size) {
-  constexpr int kLeastBoxKeys = 1;
-  const bool has_narrow_rows = max(problem.shape().head_dim, problem.shape().value_dim) <= 96;
-  return (page_size == 0 || box_keys_of(page_size, kWarp) >= (has_narrow_rows ? 2 : kLeastBoxKeys)) &&
-         cache_steps(problem.k()) && cache_steps(problem.v());
+  return page_size % 8 == 0 && cache_steps(problem.k()) && cache_steps(problem.v());
 }
 
 }  // namespace
@@ -303,15 +323,10 @@ Workload Workload::of(const Problem& problem, Pass pass, Family family, const Gr
 
 int Sweep::shared_bytes() const {
   if (is_hopper()) return shared_bytes_of(family);
+  // So much that no more blocks fit than the dealing counts on.
+  if (grouped) return max(grouped_bytes(*this), multiprocessor_bytes(family) / (resident_blocks + 1));
   constexpr int kWalkBytes = 256;
-  const auto tile_bytes = [](int rows, int columns) {
-    return rows * ceil_div(columns, kPanelColumns) * kPanelRowBytes;
-  };
   const int keys_and_values = tile_bytes(tile.keys, head_dim) + tile_bytes(tile.keys, value_dim);
-  if (grouped) {
-    return tile_bytes(tile.queries, head_dim) +
-           (values_in_keys ? 2 * tile_bytes(tile.keys, head_dim) : keys_and_values);
-  }
   const int terms_bytes = tile_terms_bytes(terms.kinds, tile.queries, tile.keys);
   if (!is_backward()) {
     const int bitmaps = warps * round_up(tile.queries / warps, mask::kWordBits) * tile.keys / 8;

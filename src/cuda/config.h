@@ -60,9 +60,11 @@ struct Sweep {
   bool sums_dk = false, sums_dv = false;
   bool ordered = false;  // whether strips add to dQ in a fixed order
 
+  int box_keys = 0;  // of Hopper's loads from a cache
+
   // Forward only; see device/sm80/group/forward.cuh. `tile.queries` then counts rows.
   bool grouped = false;
-  bool indexed = false, values_in_keys = false, fixed_splits = false;
+  bool indexed = false, values_in_keys = false, fixed_splits = false, deals_itself = false;
   mask::Interval served{0, kMaxLength + 1};  // the sequences with this many queries
 
   bool is_hopper() const { return family == Family::sm90 && !grouped; }

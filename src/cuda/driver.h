@@ -35,7 +35,7 @@ struct Driver : Library {
   TILEWISE_IMPORT(load_module, cuModuleLoadData);
   TILEWISE_IMPORT(module_function, cuModuleGetFunction);
   TILEWISE_IMPORT(set_function_attribute, cuFuncSetAttribute);
-  TILEWISE_IMPORT(launch, cuLaunchKernel);
+  TILEWISE_IMPORT(launch, cuLaunchKernelEx);
   TILEWISE_IMPORT(set_bytes, cuMemsetD8Async);
   TILEWISE_IMPORT(encode_tensor_map, cuTensorMapEncodeTiled);
 

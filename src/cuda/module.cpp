@@ -63,9 +63,19 @@ void Module::launch_packed(const char* kernel, Grid grid, void** arguments) cons
       loaded_->kernels.emplace(kernel, function);
     }
   }
-  api.check(api.launch(function, static_cast<u32>(grid.blocks), 1, 1, grid.threads, 1, 1, grid.shared_bytes,
-                       stream_.handle(), arguments, nullptr),
-            "launching a kernel");
+  CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  early.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{.gridDimX = static_cast<u32>(grid.blocks),
+                              .gridDimY = 1,
+                              .gridDimZ = 1,
+                              .blockDimX = static_cast<u32>(grid.threads),
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .sharedMemBytes = static_cast<u32>(grid.shared_bytes),
+                              .hStream = stream_.handle(),
+                              .attrs = &early,
+                              .numAttrs = grid.starts_early && stream_.machine().capability >= 90 ? 1U : 0U};
+  api.check(api.launch(&config, function, arguments, nullptr), "launching a kernel");
 }
 
 }  // namespace tilewise::cuda

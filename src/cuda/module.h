@@ -13,6 +13,7 @@ struct Grid {
   i64 blocks;
   int threads;
   int shared_bytes = 0;
+  bool starts_early = false;  // where the GPU can; see device/ptx/launch.cuh
 };
 
 class Module {

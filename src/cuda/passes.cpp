@@ -80,10 +80,9 @@ TensorMaps Launches::tensor_maps(const Sweep& sweep) const {
   const auto [queries, keys] = sweep.tile;
   const auto& bias = call_.problem.terms().bias;
   TensorMaps maps{.q = map(q_, queries, sweep.head_dim)};
-  if (const mask::Sequences& sequences = plan_.tiles.sequences; sequences.cached) {
-    const int box_keys = sequences.paged ? box_keys_of(sequences.pages.size.value, keys) : keys;
-    std::tie(maps.k, maps.k_steps) = cache_map(k_, box_keys, sweep.head_dim);
-    std::tie(maps.v, maps.v_steps) = cache_map(v_, box_keys, sweep.value_dim);
+  if (plan_.tiles.sequences.cached) {
+    std::tie(maps.k, maps.k_steps) = cache_map(k_, sweep.box_keys, sweep.head_dim);
+    std::tie(maps.v, maps.v_steps) = cache_map(v_, sweep.box_keys, sweep.value_dim);
   } else {
     maps.k = map(k_, keys, sweep.head_dim);
     maps.v = map(v_, keys, sweep.value_dim);
@@ -132,11 +131,15 @@ void Launches::run_grouped(const Launch& launch, const Module& module, const For
   const GroupWork& work = launch.grouped;
   const GroupParams params{forward, plan_.indices, work.list};
   const mask::Leaf* const program = plan_.program.leaves.data();
-  if (work.list.most_tiles == 0) return;
-  module.launch("deal_strips", {1, min(round_up(work.strips, kWarp), GroupList::kDealingThreads)}, &params, program);
-  const i64 blocks = i64{work.list.most_tiles} + work.most_parts;
-  module.launch("attention_forward", {blocks, launch.sweep.threads(), launch.sweep.shared_bytes()}, &params, program);
-  module.launch("merge_parts", {i64{work.most_split_tiles} * work.list.most_rows, work.merging_warps * kWarp}, &params);
+  if (work.blocks == 0) return;
+  if (!launch.sweep.deals_itself) {
+    const int threads = min(round_up(work.list.strips, kWarp), GroupList::kDealingThreads);
+    module.launch("deal_strips", {.blocks = 1, .threads = threads, .starts_early = true}, &params, program);
+  }
+  module.launch("attention_forward", {work.blocks, launch.sweep.threads(), launch.sweep.shared_bytes(), true}, &params,
+                program);
+  module.launch("merge_parts",
+                {.blocks = work.merging_blocks, .threads = work.merging_warps * kWarp, .starts_early = true}, &params);
 }
 
 void Launches::forward(const Stream& stream) const {

@@ -129,37 +129,48 @@ GroupWork::GroupWork(const Workload& workload, const Sweep& sweep, const mask::P
   const i64 runs = workload.indices_per_query ? queries : most_strips(workload, sweep, plan.tiles);
   const i64 tiles = owners * ((queries * group + runs * (tile_rows - 1)) / tile_rows);
   const i64 rows = clamp<i64>(group * (workload.indices_per_query ? 1 : queries), 1, tile_rows);
-  const int blocks = machine.multiprocessors * sweep.resident_blocks;
+  const int resident = machine.multiprocessors * sweep.resident_blocks;
   const int candidates = workload.indexed ? plan.indices.count : shape.keys;
+  const int entries = plan.tiles.stored && plan.tiles.entries > 1 ? shape.kv_heads : 1;
+  const i64 strips = owners == 0 ? 0 : i64{shape.batch} * entries * plan.tiles.strips;
 
+  i64 parts = 0;  // of split tiles
   i64 sums = 0;
   if (sweep.fixed_splits) {
-    // A split sequence has at most this many parts for all of its queries together.
-    const i64 parts = GroupList::fixed_parts(max(1, sweep.served.begin), candidates);
-    const i64 query_parts = parts == 1 ? 0 : min(parts * queries, sequences * GroupList::kMostFixedParts);
-    most_parts = static_cast<int>(owners * query_parts * ceil_div(group, tile_rows));
-    sums = owners * query_parts * group;
-  } else if (const i64 visits = ceil_div(candidates, plan.tiles.visited.size); visits > 1) {
-    most_parts = static_cast<int>(min<i64>(blocks, tiles * visits));
-    sums = most_parts * rows;
+    // A split sequence has at most this many for all of its queries together.
+    const i64 most = GroupList::fixed_parts(max(1, sweep.served.begin), candidates);
+    const i64 of_queries = most == 1 ? 0 : min(most * queries, sequences * GroupList::kMostFixedParts);
+    parts = owners * of_queries * ceil_div(group, tile_rows);
+    sums = owners * of_queries * group;
+  } else if (const i64 visits = ceil_div(candidates, workload.indexed ? sweep.tile.keys : plan.tiles.visited.size);
+             visits > 1) {
+    // No strip gets more than 4/3 of a wave.
+    const double per_block = min<double>(GroupList::kMostPartsPerBlock, 1.34 * static_cast<double>(strips));
+    parts = min(static_cast<i64>(per_block * resident), tiles * min<i64>(visits, GroupList::kMostParts));
+    sums = parts * rows;
   }
-  strips = static_cast<int>(owners * plan.tiles.strips);
-  most_split_tiles = static_cast<int>(min<i64>(tiles, most_parts / 2));
+  const i64 split_tiles = min(tiles, parts / 2);
+  blocks = tiles + parts;
+
   // A warp merges 8 parts at a time. How many warps there are decides the order of the sum.
-  const i64 parts_of_equals = sweep.fixed_splits ? GroupList::kMostFixedParts : blocks / max<i64>(1, tiles);
+  const i64 parts_of_equals = sweep.fixed_splits ? GroupList::kMostFixedParts : resident / max<i64>(1, tiles);
   merging_warps = static_cast<int>(clamp<i64>(ceil_div<i64>(parts_of_equals, 8), 2, GroupList::kMostMergingWarps));
+  constexpr int kMergingWarpsAtOnce = 24;  // on a multiprocessor
+  const i64 at_once = i64{machine.multiprocessors} * kMergingWarpsAtOnce / merging_warps;
+  merging_blocks = min(split_tiles, ceil_div(at_once, rows)) * rows;
 
   list = {.served = sweep.served,
           .group = mask::Divisor::of(max(1, shape.group())),
           .batch = shape.batch,
-          .kv_heads = shape.kv_heads,
-          .blocks = most_parts,
-          .most_tiles = static_cast<int>(tiles),
+          .entries = entries,
+          .alike = shape.kv_heads / max(1, entries),
+          .strips = static_cast<int>(strips),
+          .reach = workload.band_width + shape.queries,
+          .resident = resident,
           .most_rows = static_cast<int>(rows),
-          .counts = workspace.take<GroupList::Counts>(1),
-          .tiles = workspace.take<RowTile>(tiles),
-          .tile_of_part = workspace.take<int>(most_parts),
-          .visits = workspace.take<int>(strips),
+          .dealt = workspace.take<GroupedStrip>(sweep.deals_itself ? 0 : strips),
+          .totals = workspace.take<Amounts>(1),
+          .split_tiles = workspace.take<RowTile>(split_tiles),
           .sums = workspace.take<float>(sums * sweep.value_dim),
           .row_sums = workspace.take<RowSum>(sums)};
 }

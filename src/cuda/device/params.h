@@ -36,11 +36,6 @@ struct CacheSteps {
   int page, token;
 };
 
-// The keys in a box of that map: the largest power of two that divides both a page and a tile.
-TILEWISE_INLINE constexpr int box_keys_of(int page_size, int tile_keys) {
-  return min(page_size & -page_size, tile_keys);
-}
-
 // The inputs as Hopper's main loops load them.
 struct TensorMaps {
   TensorMap q, k, v;

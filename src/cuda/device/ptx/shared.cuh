@@ -43,6 +43,18 @@ TILEWISE_INLINE void start_copy(u32 to, const void* from, bool exist) {
       : "memory");
 }
 
+// The same for bytes that nobody will read again. They leave L2 first, and so spare the code and the tables in it.
+TILEWISE_INLINE void start_streaming_copy(u32 to, const void* from, bool exist) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      " cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }"
+      :
+      : "r"(to), "l"(from), "r"(u32{exist}), "l"(policy)
+      : "memory");
+}
+
 // Waits for this thread's copies. Other threads see them after a barrier.
 TILEWISE_INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

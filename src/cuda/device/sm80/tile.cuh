@@ -125,6 +125,8 @@ class alignas(kPanelRowBytes) Tile {
 
  private:
   static constexpr int kRowsAtOnce = kComputingThreads / kVectors;
+  // Few rows take one tile. More may take several, which share their keys through L2.
+  static constexpr bool kStreams = Variant::kGrouped && kQueries < 64;
 
   TILEWISE_INLINE static int own_column(u32 thread) { return thread % kVectors * kVectorColumns; }
 
@@ -135,8 +137,9 @@ class alignas(kPanelRowBytes) Tile {
     const u32 to = shared_address(&vectors_[0][own_row][thread % kVectors ^ own_row % 8]) ^ first % 8 * kVectorBytes;
     TILEWISE_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      start_copy(to + panel * kPanelBytes + first * kPanelRowBytes, source + panel * kPanelColumns,
-                 exists && own_column(thread) + panel * kPanelColumns < columns);
+      (kStreams ? start_streaming_copy : start_copy)(to + panel * kPanelBytes + first * kPanelRowBytes,
+                                                     source + panel * kPanelColumns,
+                                                     exists && own_column(thread) + panel * kPanelColumns < columns);
     }
   }
 

@@ -41,10 +41,9 @@ class Loader {
     if (flags.first()) key_head_ = head / params_.work.group;
     if (flags.first() && is_issuer()) Tile<kQueries, kDim>::prefetch(maps_.q, queries);
     if constexpr (Variant::kPaged) {
-      const PagedKeys keys{visit.slice.sequence, visit.slice.keys, visit.key, key_head_};
-      const mask::Pages& pages = params_.tiles.sequences.pages;
-      keys.load_turn(shared_.k, shared_.k_turns, turn, maps_.k, maps_.k_steps, pages);
-      previous_keys_.load_turn(shared_.v, shared_.v_turns, turn, maps_.v, maps_.v_steps, pages);
+      const PagedKeys keys(params_.tiles.sequences.pages, visit.slice, visit.key, key_head_);
+      keys.load_turn(shared_.k, shared_.k_turns, turn, maps_.k, maps_.k_steps);
+      previous_keys_.load_turn(shared_.v, shared_.v_turns, turn, maps_.v, maps_.v_steps);
       previous_keys_ = keys;
     } else {
       load_turn(shared_.k, shared_.k_turns, turn, maps_.k,

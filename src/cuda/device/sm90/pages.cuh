@@ -7,37 +7,47 @@
 
 namespace tilewise::cuda {
 
-// One visit's.
-struct PagedKeys {
-  int sequence = 0, length = 0, first = kNowhere, head = 0;
+// One visit's. Lane i knows where box i lies.
+class PagedKeys {
+  static constexpr int kBoxKeys = Variant::kBoxKeys;
+  static constexpr int kBoxes = kKeys / kBoxKeys;
+  static_assert(kBoxes <= kWarp);
 
-  // As load_turn.
+ public:
+  PagedKeys() = default;
+
+  TILEWISE_INLINE PagedKeys(const mask::Pages& pages, mask::Slice slice, int first_key, int head) : head_(head) {
+    const int key = first_key + min(lane_index(), kBoxes - 1) * kBoxKeys;
+    if (key >= slice.keys) return;
+    const mask::KeyRow row = pages.row_of(slice.sequence, key);
+    if (!row.exists()) return;
+    page_ = row.page, slot_ = row.slot;
+    end_ = min(pages.size.value, row.slot + slice.keys - key);
+  }
+
+  // As load_turn. This warp gets few turns to issue, so it fetches several boxes' places at once.
   template <int Width, int Stages>
   TILEWISE_INLINE void load_turn(Ring<Tile<kKeys, Width>, Stages>& tiles, Turns<Stages>& turns, u32 turn,
-                                 const TensorMap& map, CacheSteps steps, const mask::Pages& pages) const {
-    const int box_keys = box_keys_of(pages.size.value, kKeys);
-    TILEWISE_ROLLED
-    for (int row = 0; row < kKeys; row += kWarp * box_keys) {
-      const tma::Position own = source(steps, pages, row + lane_index() * box_keys);
-      if (row == 0 && is_elected()) turns.expect(turn, sizeof(Tile<kKeys, Width>));
-      TILEWISE_ROLLED
-      for (int box = 0; box < kWarp && row + box * box_keys < kKeys; ++box) {
-        const tma::Position at{from_lane(own.token, box), head, from_lane(own.batch, box), own.wrap};
-        if (is_elected()) tiles[turn].load_rows(row + box * box_keys, map, at, turns.landed(turn));
+                                 const TensorMap& map, CacheSteps steps) const {
+    constexpr int kAtOnce = min(kBoxes, 8);
+    const tma::Position own = ending_at(steps, page_, slot_, end_, head_);
+    TILEWISE_UNROLL
+    for (int first = 0; first < kBoxes; first += kAtOnce) {
+      tma::Position at[kAtOnce];
+      TILEWISE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        at[i] = {from_lane(own.token, first + i), head_, from_lane(own.batch, first + i), own.wrap};
       }
+      if (!is_elected()) continue;
+      if (first == 0) turns.expect(turn, sizeof(Tile<kKeys, Width>));
+      TILEWISE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) tiles[turn].load_rows((first + i) * kBoxKeys, map, at[i], turns.landed(turn));
     }
   }
 
  private:
-  TILEWISE_INLINE tma::Position source(CacheSteps steps, const mask::Pages& pages, int row) const {
-    const int key = first + row;
-    if (row < kKeys && key < length) {
-      const auto [page, slot] = pages.row_of(sequence, key);
-      if (page != mask::KeyRow::kNoPage)
-        return ending_at(steps, page, slot, min(pages.size.value, slot + length - key), head);
-    }
-    return ending_at(steps, 0, 0, 0, head);
-  }
+  int page_ = 0, slot_ = 0, end_ = 0;  // with no slot before the end, a box loads as zeros
+  int head_ = 0;
 };
 
 }  // namespace tilewise::cuda

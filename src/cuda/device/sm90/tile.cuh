@@ -38,7 +38,7 @@ class alignas(1024) Tile {
     load_rows(0, map, at, landed, first_column);
   }
 
-  // As many as the map's boxes have. TMA swizzles by the address, so they may start at any row of 128 bytes.
+  // As many as the map's boxes have.
   TILEWISE_INLINE void load_rows(int first, const TensorMap& map, tma::Position at, Barrier& landed,
                                  int first_column = 0) {
     TILEWISE_UNROLL

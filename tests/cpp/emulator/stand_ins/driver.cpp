@@ -164,9 +164,9 @@ CUresult cuFuncSetAttribute(CUfunction hfunc, CUfunction_attribute attrib, int v
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ, unsigned blockDimX,
-                        unsigned blockDimY, unsigned blockDimZ, unsigned sharedMemBytes, CUstream /*stream*/,
-                        void** kernelParams, void** extra) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction f, void** kernelParams, void** extra) {
+  const auto [gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes, stream, attrs, numAttrs] =
+      *config;
   const std::scoped_lock lock(mutex);
   if (context_stack.empty() || context_stack.back() != f->module->context) return CUDA_ERROR_INVALID_CONTEXT;
   if (gridDimX == 0 || !std::in_range<int>(gridDimX) || blockDimX == 0 ||

@@ -1,5 +1,8 @@
-// Writes a GroupList. Each strip gets parts in proportion to the tiles that it visits, so that all blocks have about
-// the same work, whatever the lengths and the mask.
+// Splits a grouped pass's strips by the tiles that they visit, so that all blocks end together, whatever the lengths
+// and the mask.
+//
+// If it can, each strip gets its share of one wave of blocks. Otherwise blocks start as others end, and a few that
+// started late could not keep memory busy. So parts then shrink with the work that remains.
 #pragma once
 
 #include "cuda/device/common/strip.cuh"
@@ -7,140 +10,86 @@
 
 namespace tilewise::cuda {
 
-// One of the plan's strips, for all the heads of a group, and its cutting into row tiles.
-class GroupedStrip {
- public:
-  // Neighbours differ in their head of k: blocks that run together then read the same tokens, and the same pages of
-  // memory.
-  TILEWISE_INLINE GroupedStrip(const GroupParams& params, const mask::TileMap& tiles, int index)
-      : group_(params.list.group.value) {
-    const GroupList& list = params.list;
-    const int head = index % list.kv_heads * group_;
-    const int batch = index / list.kv_heads % list.batch;
-    const int rank = index / list.kv_heads / list.batch;
-    if (rank >= tiles.strips) return;
-    // Where a group's heads differ, any one's order will do, and each has every id.
-    id_ = tiles.id_at(batch, head, rank);
-    const mask::PlacedTile strip = tiles.strip_with_id(batch, head, id_);
-    slice_ = strip.slice;
-    if (!strip.exists || slice_.queries < list.served.begin || slice_.queries >= list.served.end) return;
-    const mask::Interval queries = tiles.owned.span(slice_, strip.tile);
-    first_query_ = queries.begin;
-    queries_ = queries.end - queries.begin;
-    together_ = params.indices.per_query ? 1 : queries_;
-  }
+// What dealing knows of a strip.
+struct Demand {
+  int visits;  // with fixed splits, its parts
+  int tiles, rows;
 
-  TILEWISE_INLINE int rows() const { return queries_ * group_; }
-  TILEWISE_INLINE int row_tiles() const { return queries_ / together_ * tiles_per_run(); }
+  TILEWISE_INLINE float work() const { return static_cast<float>(visits) * tiles; }
 
-  TILEWISE_INLINE RowTile row_tile(int index) const {
-    const int first = index % tiles_per_run() * kQueries;
-    return {.slice = slice_,
-            .first_query = first_query_ + index / tiles_per_run() * together_ + first / group_,
-            .first_head = first % group_,
-            .rows = min(kQueries, together_ * group_ - first)};
-  }
-
-  // It only steers the split, so it need not be exact.
-  TILEWISE_INLINE int visits(const GroupParams& params, const PlanView& plan) const {
-    if (queries_ == 0 || plan.tiles.tiles_in(slice_) == 0) return 0;
-    if constexpr (Variant::kIndexed) return ceil_div(params.indices.count, kKeys);
-    if constexpr (!Variant::kStoredPlan) return count_visits(plan);
-    int most = 0;
-    for (int head = slice_.head; head < slice_.head + group_; head += plan.tiles.heads_per_entry.value) {
-      most = max(most, plan.tiles.counts[plan.tiles.first_stored(slice_.batch, head) + id_]);
-    }
-    return most;
-  }
-
-  TILEWISE_INLINE int parts(const GroupParams& params, int visits, u64 all_visits) const {
-    if constexpr (Variant::kFixedSplits) {
-      return GroupList::fixed_parts(slice_.queries, Variant::kIndexed ? params.indices.count : slice_.keys);
-    }
+  // Down, so that a wave has room for them, but never to a part of more than 3/2 of a share.
+  TILEWISE_INLINE int parts_for(float parts_per_visit, int least_visits) const {
+    if constexpr (Variant::kFixedSplits) return max(1, visits);
+    const float share = visits * parts_per_visit * 1.0001F;
+    const int parts = share < 1.5F ? 1 : max(2, static_cast<int>(share));
     // Each part scouts, which must not cost more than a threshold saves.
-    constexpr int kLeastVisits = kTerms.skips ? 8 : 1;
-    // Rounded down, so that the parts of all strips fit the GPU at once.
-    const auto share = static_cast<int>(u64(visits) * params.list.blocks / max<u64>(1, all_visits));
-    return clamp(min(share, visits / kLeastVisits), 1, GroupList::kMostParts);
+    return clamp(min(parts, visits / (kTerms.skips ? 8 : least_visits)), 1, GroupList::kMostParts);
   }
 
- private:
-  TILEWISE_INLINE int tiles_per_run() const { return ceil_div(together_ * group_, kQueries); }
-
-  // Takes runs of tiles that are all alike, and narrows them where the mask has an edge.
-  TILEWISE_INLINE int count_visits(const PlanView& plan) const {
-    const int tiles = plan.tiles.tiles_in(slice_);
-    int visits = 0;
-    for (int first = 0, run = tiles; first < tiles;) {
-      run = min(run, tiles - first);
-      const mask::Rect rect = plan.tiles.rect(slice_, first_query_ / kQueryTiling.size, first, run);
-      const mask::Cover found = mask::cover(plan.program, slice_, rect);
-      if (found.mixed() && run > 1) {
-        run /= 2;
-      } else {
-        visits += found.some_visible ? run : 0;
-        first += run;
-        run += ceil_div(run, 2);
-      }
-    }
-    return visits;
+  TILEWISE_INLINE Amounts amounts(int parts) const {
+    return {tiles * parts, parts > 1 ? tiles : 0, parts > 1 ? rows * parts : 0};
   }
-
-  mask::Slice slice_{};
-  int group_, id_ = 0;
-  int first_query_ = 0, queries_ = 0;
-  int together_ = 1;  // the queries of a run, which have the same keys and so may share a tile
 };
 
-// Adds the amounts of a warp's lanes to the totals, and returns where each lane's start.
-TILEWISE_INLINE GroupList::Counts claim(GroupList::Counts& totals, GroupList::Counts amounts) {
-  const auto claim_one = [](int& total, int amount) {
-    const int end = WarpTeam::scan(amount, [](int a, int b) { return a + b; });
-    return from_lane(lane_index() == kWarp - 1 ? atomicAdd(&total, end) : 0, kWarp - 1) + end - amount;
+// Each member of the team has some strips: for_own(f) calls f(index, demand) for them. This calls
+// place(index, parts, before, amounts) for each, and returns the totals.
+template <class Team, class ForOwn, class Place>
+TILEWISE_INLINE Amounts deal(const GroupList& list, ForOwn for_own, Place place) {
+  float own_work = 0;
+  for_own([&](int, Demand demand) { own_work += demand.work(); });
+  const auto [work_before, work] = Team::sums(own_work);
+
+  const float for_one_wave = __fdividef(list.resident, max(work, 1.0F));
+  int own_blocks = 0;
+  for_own([&](int, Demand demand) { own_blocks += demand.tiles * demand.parts_for(for_one_wave, 1); });
+  const bool fits_one_wave = Team::sums(own_blocks).total <= list.resident;
+
+  const auto for_own_parts = [&, first = work - work_before, least = work / GroupList::kFinest](auto f) {
+    constexpr int kLeastVisits = 4;  // in which a block's start and end are a small share
+    float remaining = first;
+    for_own([&](int index, Demand demand) {
+      f(index, demand,
+        fits_one_wave ? demand.parts_for(for_one_wave, 1)
+                      : demand.parts_for(__fdividef(list.resident, max(max(remaining, least), 1.0F)), kLeastVisits));
+      remaining -= demand.work();
+    });
   };
-  return {claim_one(totals.whole_tiles, amounts.whole_tiles), claim_one(totals.split_tiles, amounts.split_tiles),
-          claim_one(totals.parts, amounts.parts), claim_one(totals.sums, amounts.sums)};
+  Amounts own{};
+  for_own_parts([&](int, Demand demand, int parts) { own = own + demand.amounts(parts); });
+  const auto sums = Team::sums(own);
+  Amounts before = sums.before;
+  for_own_parts([&](int index, Demand demand, int parts) {
+    place(index, parts, before, demand.amounts(parts));
+    before = before + demand.amounts(parts);
+  });
+  return sums.total;
 }
 
-// One block. Its warps fill the list in any order, on which no result depends.
-extern "C" __global__ __launch_bounds__(GroupList::kDealingThreads, 1) void deal_strips(
-    const __grid_constant__ GroupParams params, const __grid_constant__ Variant::Program program) {
-  __shared__ u64 all_visits;
-  __shared__ GroupList::Counts totals;
-  const GroupList& list = params.list;
-  const PlanView plan{program, specialize(params.tiles)};
-  const int strips = list.batch * list.kv_heads * plan.tiles.strips;
-  if (threadIdx.x == 0) all_visits = 0, totals = {};
-  __syncthreads();
+template <class T>
+struct Sums {
+  T before, total;
+};
 
-  u64 own_visits = 0;
-  for (int index = threadIdx.x; index < strips; index += blockDim.x) {
-    const GroupedStrip strip(params, plan.tiles, index);
-    const int visits = list.visits[index] = strip.visits(params, plan);
-    own_visits += u64(visits) * strip.row_tiles();
+struct DealingWarp {
+  template <class T>
+  TILEWISE_INLINE static Sums<T> sums(T own) {
+    const T through = WarpTeam::scan(own, [](T a, T b) { return a + b; });
+    const T before = WarpTeam::from_rank(through, lane_index() - 1);
+    return {lane_index() == 0 ? T{} : before, WarpTeam::from_rank(through, kWarp - 1)};
   }
-  own_visits = WarpTeam::reduce(own_visits, [](u64 a, u64 b) { return a + b; });
-  if (lane_index() == 0) atomicAdd(&all_visits, own_visits);
-  __syncthreads();
+};
 
-  for (int index = threadIdx.x; index - lane_index() < strips; index += blockDim.x) {
-    const GroupedStrip strip(params, plan.tiles, index);
-    const int count = strip.row_tiles();
-    const int parts = count == 0 ? 1 : strip.parts(params, list.visits[index], all_visits);
-    const int split = parts == 1 ? 0 : 1;
-    GroupList::Counts next =
-        claim(totals, {(1 - split) * count, split * count, split * count * parts, split * strip.rows() * parts});
-    for (int i = 0; i < count; ++i) {
-      RowTile tile = strip.row_tile(i);
-      tile.parts = parts, tile.first_part = next.parts, tile.first_sums = next.sums;
-      list.tiles[parts == 1 ? list.most_tiles - 1 - next.whole_tiles - i : next.split_tiles + i] = tile;
-      if (parts == 1) continue;
-      for (int part = 0; part < parts; ++part) list.tile_of_part[next.parts++] = next.split_tiles + i;
-      next.sums += tile.rows * parts;
-    }
+struct DealingBlock {
+  template <class T>
+  TILEWISE_INLINE static Sums<T> sums(T own) {
+    __shared__ T of_warp[kWarp];
+    const Sums<T> in_warp = DealingWarp::sums(own);
+    if (lane_index() == 0) of_warp[warp_index()] = in_warp.total;
+    __syncthreads();
+    const Sums<T> of_warps = DealingWarp::sums(lane_index() * kWarp < blockDim.x ? of_warp[lane_index()] : T{});
+    __syncthreads();
+    return {WarpTeam::from_rank(of_warps.before, warp_index()) + in_warp.before, of_warps.total};
   }
-  __syncthreads();
-  if (threadIdx.x == 0) *list.counts = totals;
-}
+};
 
 }  // namespace tilewise::cuda

@@ -1,12 +1,12 @@
 // The forward pass for few queries, for indices and for large head dims, on every GPU. A strip's rows are queries of
-// all the heads that share a head of k, so K and V are read once. It takes three launches: dealing, this, and a merge.
+// all the heads that share a head of k, so K and V are read once. Strips are split evenly over the GPU, and merged.
 //
 // A block may be as small as one warp. Its loads then wait for each other, but a multiprocessor holds enough such
 // blocks to keep memory busy.
 #pragma once
 
 #include "cuda/device/sm80/forward_loop.cuh"
-#include "cuda/device/sm80/group/dealing.cuh"
+#include "cuda/device/sm80/group/assignment.cuh"
 #include "cuda/device/sm80/group/results.cuh"
 #include "cuda/device/sm80/group/terms.cuh"
 
@@ -103,18 +103,19 @@ class GroupStrip {
 
 extern "C" __global__ __launch_bounds__(kComputingThreads, Variant::kResidentBlocks) void attention_forward(
     const __grid_constant__ GroupParams params, const __grid_constant__ Variant::Program program) {
+  await_previous_kernel();
+  let_next_kernel_start();
   const GroupList& list = params.list;
-  const GroupList::Counts counts = *list.counts;
-  const int block = blockIdx.x;
-  if (block >= counts.parts + counts.whole_tiles) return;
-  const bool is_part = block < counts.parts;
-  const RowTile tile = list.tiles[is_part ? list.tile_of_part[block] : list.most_tiles - 1 - (block - counts.parts)];
+  const PlanView plan{program, specialize(params.tiles), list.group.value};
+  GroupedStrip dealt;
+  if (!(Variant::kDealsItself ? deal_to_self(params, plan.tiles.sequences, dealt) : find_dealt(list, dealt))) return;
+  const auto [tile, part, split_tile] = assignment_in(dealt, params);
+  if (tile.parts > 1 && part == 0 && threadIdx.x == 0) list.split_tiles[split_tile] = tile;
 
   constexpr int kWarpsDown = kQueries / kWarpRows;
   const int warp = warp_index();
-  const GroupView view{
-      params, {program, specialize(params.tiles), list.group.value}, tile, warp % kWarpsDown * kWarpRows};
-  GroupStrip strip(view, is_part ? block - tile.first_part : 0, kValueShares == 1 ? 0 : warp / kWarpsDown * kOwnValues);
+  const GroupView view{params, plan, tile, warp % kWarpsDown * kWarpRows};
+  GroupStrip strip(view, part, kValueShares == 1 ? 0 : warp / kWarpsDown * kOwnValues);
   Shared& shared = shared_memory<Shared>();
   run_strip(strip, shared.q, shared.slots, params);
 }

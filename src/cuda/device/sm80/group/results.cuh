@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device/common/row_end.cuh"
+#include "cuda/device/ptx/launch.cuh"
 #include "cuda/device/sm80/group/keys.cuh"
 
 namespace tilewise::cuda {
@@ -44,60 +45,81 @@ TILEWISE_INLINE void store_part(const GroupView& view, int part, const Softmax& 
   }
 }
 
-// A block for each row of each split tile. Its warps take the parts in turn, and a lane has four columns at a time.
+// Four columns of a row, summed over some of its keys.
+struct alignas(16) Merged {
+  float4 values{};
+  RowSum weights{-infinity(), 0};
+
+  // Takes in source(i) for i = first, first + step, ... below `end`. Several loads go out before the first is used.
+  template <class Source>
+  TILEWISE_INLINE void absorb(int first, int step, int end, Scale scale, Source source) {
+    constexpr int kAtOnce = 8;
+    TILEWISE_ROLLED
+    for (; first < end; first += kAtOnce * step) {
+      Merged parts[kAtOnce];
+      float pivot = weights.pivot;
+      TILEWISE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) parts[i] = source(min(first + i * step, end - 1));
+      TILEWISE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) pivot = fmaxf(pivot, parts[i].weights.pivot);
+      Merged all{.weights = {pivot, 0}};
+      all.add(*this, scale);
+      TILEWISE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * step < end) all.add(parts[i], scale);
+      }
+      *this = all;
+    }
+  }
+
+  TILEWISE_INLINE void add(const Merged& more, Scale scale) {
+    const float factor = to_pivot(more.weights.pivot, weights.pivot, scale);
+    values = {values.x + more.values.x * factor, values.y + more.values.y * factor, values.z + more.values.z * factor,
+              values.w + more.values.w * factor};
+    weights.sum += more.weights.sum * factor;
+  }
+};
+
+// A block takes one row of a split tile at a time. Its warps take the parts in turn, and a lane has four columns at a
+// time.
 extern "C" __global__ __launch_bounds__(GroupList::kMostMergingWarps* kWarp) void merge_parts(
     const __grid_constant__ GroupParams params) {
-  __shared__ float4 of_warp[GroupList::kMostMergingWarps][kWarp];
+  __shared__ float4 values_of_warp[GroupList::kMostMergingWarps][kWarp];
+  __shared__ RowSum weights_of_warp[GroupList::kMostMergingWarps];
+  await_previous_kernel();
   const GroupList& list = params.list;
-  const int index = blockIdx.x / list.most_rows;
-  const int row = blockIdx.x % list.most_rows;
-  if (index >= list.counts->split_tiles) return;
-  const RowTile tile = list.tiles[index];
-  if (row >= tile.rows) return;
-  const RowSum* const row_sums = list.row_sums + tile.sums_of(row, 0);
   const int warp = warp_index();
   const int warps = blockDim.x / kWarp;
+  const int row = blockIdx.x % list.most_rows;
+  const int split_tiles = list.totals->split_tiles;
 
-  RowSum total{-infinity(), 0};
-  for (int part = lane_index(); part < tile.parts; part += kWarp)
-    total.pivot = fmaxf(total.pivot, row_sums[part].pivot);
-  total.pivot = WarpTeam::reduce(total.pivot, [](float a, float b) { return fmaxf(a, b); });
-  const auto factor = [&](int part) { return to_pivot(row_sums[part].pivot, total.pivot, params.scale); };
-  for (int part = lane_index(); part < tile.parts; part += kWarp) total.sum += row_sums[part].sum * factor(part);
-  total.sum = sum_over_lanes<kWarp>(total.sum);
-  const RowSpan at = span_of(tile, row, list.group);
-  const float last_factor = end_row(params, total, at, 0, threadIdx.x == 0);
-
-  for (int first = 0; first < params.out.columns; first += 4 * kWarp) {
-    const int column = first + 4 * lane_index();
-    const bool exists = column < params.out.columns;
-    float sum[4] = {};
-    const auto add = [&](float4 terms, float times) {
-      sum[0] += terms.x * times, sum[1] += terms.y * times, sum[2] += terms.z * times, sum[3] += terms.w * times;
-    };
-    // Several loads go out before the first is used.
-    constexpr int kAtOnce = 8;
-    for (int part = warp; exists && part < tile.parts; part += kAtOnce * warps) {
-      float4 terms[kAtOnce];
-      TILEWISE_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        const i64 from = tile.sums_of(row, min(part + i * warps, tile.parts - 1)) * kValueDim + column;
-        terms[i] = *reinterpret_cast<const float4*>(list.sums + from);
+  TILEWISE_ROLLED
+  for (int index = blockIdx.x / list.most_rows; index < split_tiles; index += gridDim.x / list.most_rows) {
+    const RowTile tile = list.split_tiles[index];
+    TILEWISE_ROLLED
+    for (int first = 0; row < tile.rows && first < params.out.columns; first += 4 * kWarp) {
+      const int column = first + 4 * lane_index();
+      Merged own;
+      own.absorb(warp, warps, tile.parts, params.scale, [&](int part) {
+        const float* const values = list.sums + tile.sums_of(row, part) * kValueDim + min(column, kValueDim - 4);
+        return Merged{*reinterpret_cast<const float4*>(values), list.row_sums[tile.sums_of(row, part)]};
+      });
+      values_of_warp[warp][lane_index()] = own.values;
+      if (lane_index() == 0) weights_of_warp[warp] = own.weights;
+      __syncthreads();
+      if (warp == 0) {
+        own.absorb(1, 1, warps, params.scale,
+                   [&](int other) { return Merged{values_of_warp[other][lane_index()], weights_of_warp[other]}; });
+        const RowSpan at = span_of(tile, row, list.group);
+        const float factor = end_row(params, own.weights, at, 0, column == 0);
+        const float4 sum = own.values;
+        if (column < params.out.columns) {
+          *reinterpret_cast<uint2*>(params.out.row(at.batch, at.first, at.head) + column) = {
+              Element::pack(sum.x * factor, sum.y * factor), Element::pack(sum.z * factor, sum.w * factor)};
+        }
       }
-      TILEWISE_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (part + i * warps < tile.parts) add(terms[i], factor(part + i * warps));
-      }
+      __syncthreads();
     }
-    of_warp[warp][lane_index()] = vector_of(sum);
-    __syncthreads();
-    if (warp == 0 && exists) {
-      for (int other = 1; other < warps; ++other) add(of_warp[other][lane_index()], 1);
-      *reinterpret_cast<uint2*>(params.out.row(at.batch, at.first, at.head) + column) = {
-          Element::pack(sum[0] * last_factor, sum[1] * last_factor),
-          Element::pack(sum[2] * last_factor, sum[3] * last_factor)};
-    }
-    __syncthreads();
   }
 }
 

@@ -29,6 +29,8 @@ inline void start_copy(u32 to, const void* from, bool exist) {
   emulator::start_copy(to, exist ? *static_cast<const emulator::Vector*>(from) : emulator::Vector{});
 }
 
+inline void start_streaming_copy(u32 to, const void* from, bool exist) { start_copy(to, from, exist); }
+
 struct NamedBarrier {
   int number, threads;
 
