@@ -84,11 +84,12 @@ struct DealingBlock {
   TILEWISE_INLINE static Sums<T> sums(T own) {
     __shared__ T of_warp[kWarp];
     const Sums<T> in_warp = DealingWarp::sums(own);
-    if (lane_index() == 0) of_warp[warp_index()] = in_warp.total;
+    const int warp = warp_index();
+    if (lane_index() == 0) of_warp[warp] = in_warp.total;
     __syncthreads();
     const Sums<T> of_warps = DealingWarp::sums(lane_index() * kWarp < blockDim.x ? of_warp[lane_index()] : T{});
     __syncthreads();
-    return {WarpTeam::from_rank(of_warps.before, warp_index()) + in_warp.before, of_warps.total};
+    return {WarpTeam::from_rank(of_warps.before, warp) + in_warp.before, of_warps.total};
   }
 };
 
