@@ -74,6 +74,13 @@ struct Writes {
     if (row.exists()) transfers[task % transfer_count].move(entry, token, row, first, step);
   }
 
+  TILEWISE_INLINE mask::KeyRow row_of(Destination destination) const {
+    const auto [sequence, position] = destination;
+    if (position == kNone || position >= capacity) return {mask::KeyRow::kNoPage, 0};
+    return paged ? pages.row_of(sequence, position) : mask::KeyRow{sequence, position};
+  }
+
+ private:
   TILEWISE_INLINE Destination destination_of(int entry, int token) const {
     if (cu_seqlens.data == nullptr) return after_length(entry, token);
     const auto origin = [&](int sequence) { return cu_seqlens.clamped(0, 0, 0, sequence); };
@@ -87,13 +94,6 @@ struct Writes {
                                                       : after_length(candidates.begin, index);
   }
 
-  TILEWISE_INLINE mask::KeyRow row_of(Destination destination) const {
-    const auto [sequence, position] = destination;
-    if (position == kNone || position >= capacity) return {mask::KeyRow::kNoPage, 0};
-    return paged ? pages.row_of(sequence, position) : mask::KeyRow{sequence, position};
-  }
-
- private:
   TILEWISE_INLINE Destination after_length(int sequence, int index) const {
     const i64 given = lengths.data == nullptr ? 0 : lengths.at(0, 0, 0, sequence);
     const int length = static_cast<int>(clamp<i64>(given, length_limits.begin, length_limits.end));

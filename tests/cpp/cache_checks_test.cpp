@@ -65,8 +65,7 @@ TEST_F(CacheChecks, Shapes) {
 }
 
 TEST_F(CacheChecks, OverACacheOnlyWhatHasAnEntryPerQueryIsPacked) {
-  Layout layout = paged({5, 12});
-  layout.cache.value().cu_seqlens_q = ints({3}, {0, 1, 3});
+  Layout layout{.cache = Cache{ints({2}, {5, 12}), {}, ints({3}, {0, 1, 3})}};
   for (const Tensor& bias : {zeros({2, 4, 1, 12}), zeros({1, 4, 3, 12})}) {
     EXPECT_EQ(problem({.layout = layout, .terms = {.bias = bias}}).shape().keys, 12);
   }
@@ -88,8 +87,7 @@ TEST_F(CacheChecks, KeyAxesNeedOnlyReachTheLongestLength) {
   EXPECT_EQ(keys(blocks(keep(2), 1, 5), 1), 10);
   EXPECT_TRUE(throws<ValueError>("kv_lengths[1] is 7; expected from 0 to the key axis of the mask or the bias, 6",
                                  [&] { keys(dense(keep(6)), 1); }));
-  Layout full = paged({0, 0});
-  full.cache.value().lengths.reset();
+  const Layout full{.cache = Cache{.page_table = zeros({2, 3}, DType::int32)}};
   EXPECT_TRUE(says("dense: keep has shape [1, 1, 1, 9]", {.mask = dense(keep(9)), .layout = full}));
   EXPECT_TRUE(says("bias has shape [1, 1, 1, 9]", {.layout = full, .terms = {.bias = zeros({1, 1, 1, 9})}}));
 }

@@ -171,8 +171,10 @@ TEST_P(Writes, GradientsAreZeroPastEachLengthOnAnyKeyAxis) {
   const auto value_at = [&](Index at, int key_axis) {
     return at[key_axis] < lengths.values[at[0]] ? 1 + at[0] + 2 * at[1] + 32 * at[2] + 128 * at[3] : 0;
   };
-  const std::array<std::tuple<const Array*, Tensor, int>, 4> all{
-      {{&dk, cut.dk, 1}, {&dv, cut.dv, 1}, {&d_bias, cut.d_bias.value(), 3}, {&d_delta, cut.d_delta.value(), 1}}};
+  const std::array<std::tuple<const Array*, Tensor, int>, 4> all{{{&dk, cut.dk, 1},
+                                                                  {&dv, cut.dv, 1},
+                                                                  {&d_bias, cut.d_bias.value_or(Tensor{}), 3},
+                                                                  {&d_delta, cut.d_delta.value_or(Tensor{}), 1}}};
   for (const auto& [whole, part, key_axis] : all) {
     ASSERT_EQ(part.shape[key_axis], 6);
     const bool is_term = whole == &d_bias || whole == &d_delta;
