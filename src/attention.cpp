@@ -108,6 +108,7 @@ Problem::Problem(const Tensor& q, const Tensor& k, const Tensor& v, Options opti
       mask_(std::move(options.mask)),
       layout_(options.layout),
       terms_(options.terms),
+      precision_(options.precision),
       deterministic_(options.deterministic),
       shape_(shape_of_call(q, k, v, mask_, layout_, terms_.bias)),
       scale_(check_scale(options.scale, shape_)) {

@@ -10,6 +10,7 @@
 #include "tilewise/error.h"
 #include "tilewise/layout.h"
 #include "tilewise/mask.h"
+#include "tilewise/precision.h"
 #include "tilewise/scores.h"
 #include "tilewise/tensor.h"
 
@@ -24,6 +25,7 @@ struct Options {
   bool deterministic = false;
 
   ScoreTerms terms;
+  Precision precision;
 };
 
 // The inputs of one call. The constructor checks them, and throws ValueError or TypeError.
@@ -38,10 +40,13 @@ class Problem {
   const Mask& mask() const { return mask_; }
   const Layout& layout() const { return layout_; }
   const ScoreTerms& terms() const { return terms_; }
+  const Precision& precision() const { return precision_; }
   bool deterministic() const { return deterministic_; }
   const Shape& shape() const { return shape_; }
   double scale() const { return scale_; }
   DType dtype() const { return q_.dtype; }
+  DType out_dtype() const { return precision_.out_dtype.value_or(is_float8(dtype()) ? DType::bfloat16 : dtype()); }
+  bool has_float8() const { return is_float8(k_.dtype); }
   Device device() const { return q_.device; }
 
   // The same problem, with the key axes of the bias and of an unpaged cache's k, v and delta cut to Shape::keys.
@@ -52,13 +57,14 @@ class Problem {
   Mask mask_;
   Layout layout_;
   ScoreTerms terms_;
+  Precision precision_;
   bool deterministic_;
   Shape shape_;
   double scale_;
 };
 
 struct Outputs {
-  Tensor out;  // [B, Sq, H, Dv], q's dtype
+  Tensor out;  // [B, Sq, H, Dv], of the problem's out_dtype
   Tensor lse;  // [B, H, Sq], float32, contiguous: the natural log of each row's sum
 
   // [B, H, Sq, 2], float32, contiguous; only `backward` needs it. Each row's (pivot, remainder), such that

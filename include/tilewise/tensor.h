@@ -9,7 +9,23 @@
 
 namespace tilewise {
 
-enum class DType : std::uint8_t { float32, bfloat16, float16, float64, boolean, uint8, int8, int16, int32, int64 };
+enum class DType : std::uint8_t {
+  float32,
+  bfloat16,
+  float16,
+  float64,
+  boolean,
+  uint8,
+  int8,
+  int16,
+  int32,
+  int64,
+  float8_e4m3fn,
+  float8_e5m2
+};
+
+constexpr bool is_float8(DType dtype) { return dtype == DType::float8_e4m3fn || dtype == DType::float8_e5m2; }
+constexpr bool is_integer(DType dtype) { return dtype >= DType::uint8 && dtype <= DType::int64; }
 
 std::size_t size_of(DType dtype);
 std::string_view name_of(DType dtype);

@@ -90,7 +90,7 @@ void check_device(std::string_view name, const Tensor& tensor, Device device, st
 
 void check_integers(std::string_view name, const Tensor& tensor, std::initializer_list<Axis> axes, Device device,
                     std::string_view owner) {
-  if (tensor.dtype <= DType::boolean) throw TypeError(concat(name, " has dtype ", tensor.dtype, "; expected integers"));
+  if (!is_integer(tensor.dtype)) throw TypeError(concat(name, " has dtype ", tensor.dtype, "; expected integers"));
   check_shape(name, tensor, axes);
   check_device(name, tensor, device, owner);
 }

@@ -14,8 +14,9 @@ struct DTypeFacts {
 };
 
 // In the order of the enumeration.
-constexpr DTypeFacts kDTypes[] = {{"float32", 4}, {"bfloat16", 2}, {"float16", 2}, {"float64", 8}, {"bool", 1},
-                                  {"uint8", 1},   {"int8", 1},     {"int16", 2},   {"int32", 4},   {"int64", 8}};
+constexpr DTypeFacts kDTypes[] = {{"float32", 4}, {"bfloat16", 2}, {"float16", 2},       {"float64", 8},
+                                  {"bool", 1},    {"uint8", 1},    {"int8", 1},          {"int16", 2},
+                                  {"int32", 4},   {"int64", 8},    {"float8_e4m3fn", 1}, {"float8_e5m2", 1}};
 
 }  // namespace
 

@@ -41,7 +41,7 @@ struct Matrix {
   TILEWISE_INLINE Matrix transposed() const { return {data, columns, rows, column_stride, row_stride}; }
 };
 
-using Format = scores::FloatType;
+using Format = FloatType;
 
 // Consecutive tokens of one head, in a caller's tensor. Strides count bytes.
 struct Tokens {

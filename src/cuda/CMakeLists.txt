@@ -15,8 +15,8 @@ set(TILEWISE_NVRTC_PREFIX ${nvrtc_include}/.. PARENT_SCOPE)
 set(root ${PROJECT_SOURCE_DIR}/src)
 file(GLOB_RECURSE device_files RELATIVE ${root} CONFIGURE_DEPENDS device/*.cuh device/*.h ${root}/mask/leaves/*.h)
 set(shared_files
-  cache/writes.h
-  core/portable.h mask/chunks.h mask/evictions.h mask/gate.h mask/geometry.h mask/integers.h mask/pages.h
+  cache/writes.h core/float_types.h core/portable.h precision/scales.h
+  mask/chunks.h mask/evictions.h mask/gate.h mask/geometry.h mask/integers.h mask/pages.h
   mask/program.h mask/sequences.h mask/tile_map.h scores/floats.h scores/inputs.h scores/terms.h)
 set(EMBEDDED_FILES "")
 foreach(name IN LISTS device_files shared_files)

@@ -19,7 +19,7 @@ namespace tilewise::mask {
 struct alignas(8) Extremes {
   float lowest, highest;
 
-  TILEWISE_INLINE static float infinity() { return scores::float_with_bits(0x7F800000); }
+  TILEWISE_INLINE static float infinity() { return float_with_bits(0x7F800000); }
 
   TILEWISE_INLINE static Extremes of_nothing() { return {infinity(), -infinity()}; }
   TILEWISE_INLINE static Extremes of(float x) {

@@ -1,27 +1,12 @@
 // How score terms read the caller's tensors. Read by NVRTC too.
 #pragma once
 
+#include "core/float_types.h"
 #include "mask/geometry.h"
 #include "mask/integers.h"
 #include "mask/pages.h"
 
 namespace tilewise::scores {
-
-enum class FloatType : u8 { float32, bfloat16, float16 };
-
-TILEWISE_INLINE float float_with_bits(u32 bits) {
-#ifdef __CUDACC_RTC__
-  return __uint_as_float(bits);
-#else
-  return __builtin_bit_cast(float, bits);
-#endif
-}
-
-TILEWISE_INLINE float widen(u32 bits, FloatType type) {
-  if (type == FloatType::bfloat16) return float_with_bits(bits << 16);
-  const u32 moved = (bits & 0x8000) << 16 | (bits & 0x7FFF) << 13;
-  return (bits & 0x7C00) == 0x7C00 ? float_with_bits(moved | 0x7F800000) : float_with_bits(moved) * 0x1p112F;
-}
 
 // A tensor, read in place as [batch, entry, query, key]; the axes are as for mask::Integers.
 struct Floats {

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <vector>
 
+#include "precision/lower.h"
+
 namespace tilewise::scores {
 namespace {
 
@@ -39,9 +41,7 @@ Floats view(const Tensor& tensor, int heads, std::initializer_list<Role> roles) 
   Floats floats{.data = tensor.data,
                 .stride = {},
                 .heads_per_entry = mask::Divisor::of(1),
-                .type = tensor.dtype == DType::bfloat16  ? FloatType::bfloat16
-                        : tensor.dtype == DType::float16 ? FloatType::float16
-                                                         : FloatType::float32};
+                .type = precision::float_type_of(tensor.dtype)};
   int axis = 0;
   for (const Role role : roles) {
     const int size = static_cast<int>(tensor.shape[axis]);

@@ -5,12 +5,11 @@
 
 namespace tilewise::cuda {
 
-TILEWISE_INLINE void store_rounded(void* to, scores::FloatType type, i64 index, float value) {
-  if (type == scores::FloatType::float32) {
+TILEWISE_INLINE void store_rounded(void* to, FloatType type, i64 index, float value) {
+  if (type == FloatType::float32) {
     static_cast<float*>(to)[index] = value;
   } else {
-    static_cast<u16*>(to)[index] =
-        type == scores::FloatType::bfloat16 ? BFloat16::pack(value, 0) : Float16::pack(value, 0);
+    static_cast<u16*>(to)[index] = type == FloatType::bfloat16 ? BFloat16::pack(value, 0) : Float16::pack(value, 0);
   }
 }
 

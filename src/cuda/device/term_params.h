@@ -73,7 +73,7 @@ struct Reduction {
 
   const float* from;
   void* to;
-  scores::FloatType type;
+  FloatType type;
   float factor;
   Axis axes[3];
 
@@ -85,7 +85,7 @@ struct Rounding {
 
   const float* from;
   void* to;
-  scores::FloatType type;
+  FloatType type;
   i64 count;
 };
 
