@@ -18,7 +18,7 @@ class CpuBackend final : public Backend {
   std::optional<std::string> refusal(const Problem& problem) const override {
     const Shape& shape = problem.shape();
     if (problem.dtype() == DType::float64) {
-      return concat("q has dtype ", problem.dtype(), "; the CPU kernels take float32, bfloat16 and float16");
+      return concat("q has dtype ", problem.dtype(), "; the CPU kernels take float32, bfloat16, float16 and float8");
     }
     if (shape.head_dim > kMaxHeadDim) {
       return concat("q has head dim ", shape.head_dim, "; the CPU kernels take at most ", kMaxHeadDim);

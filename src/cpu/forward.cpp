@@ -42,9 +42,21 @@ struct Scratch {
 struct ForwardPass {
   const Call& call;
   const Terms& terms;
+  const precision::Scales scales;
   const mask::Plan& plan;
   const Kernels& kernels;
   std::atomic<std::int64_t> tested = 0, skipped = 0;
+};
+
+// What multiplies q as it is loaded, and the output as it is stored. All rows of a task share one head of k and v.
+struct Descales {
+  Descales(const ForwardPass& pass, mask::Slice slice) {
+    if (pass.plan.tiles.sequences.is_padding(slice)) return;
+    of_products = pass.scales.of_products(slice.sequence, slice.head);
+    of_output = pass.scales.of_output(slice.sequence, slice.head);
+  }
+
+  float of_products = 1, of_output = 1;
 };
 
 class QueryStrip {
@@ -55,9 +67,11 @@ class QueryStrip {
         kernels_(pass.kernels),
         scratch_(scratch),
         scale_(pass.call.problem.scale(), terms_.kinds),
+        descales_(pass, rows.slice),
         rows_(rows),
         visits_(pass.plan, rows, terms_.kinds.skips ? Visits::Order::likely_first : Visits::Order::rising),
-        products_(pass.call.problem, pass.plan.tiles.sequences, kernels_, rows, scale_.sign, scratch.products) {
+        products_(pass.call.problem, pass.plan.tiles.sequences, kernels_, rows, scale_.sign * descales_.of_products,
+                  scratch.products) {
     reset(scratch_.own);
   }
 
@@ -137,7 +151,8 @@ class QueryStrip {
         sums.sum[row] = finish_row(slice, first + row, sums.maximum[row], sums.sum[row]);
       }
       kernels_.normalize(sums.out.rows_in(own), sums.sum + own.begin);
-      kernels_.store(queries_of(pass_.call.outputs.out, slice, rows_.queries.begin), sums.out.rows_in(own), 1);
+      kernels_.store(queries_of(pass_.call.outputs.out, slice, rows_.queries.begin), sums.out.rows_in(own),
+                     descales_.of_output);
     });
   }
 
@@ -165,6 +180,7 @@ class QueryStrip {
   const Kernels& kernels_;
   const Scratch scratch_;
   const Scale scale_;
+  const Descales descales_;
   const Rows rows_;
   const Visits visits_;
   Products products_;
@@ -190,7 +206,7 @@ void run_forward(const Call& call, const mask::Plan& plan, const Kernels& kernel
   const Shape& shape = call.problem.shape();
   const Terms terms(call, plan);
   Workspace workspace(call, terms, plan, threads, arena);
-  ForwardPass pass{call, terms, plan, kernels};
+  ForwardPass pass{call, terms, precision::scales_of(call.problem), plan, kernels};
 
   for_each_task(shape.batch, shape.heads, plan.tiles.strips, threads, [&](const Task& task) {
     const int id = plan.tiles.id_at(task.batch, task.head, task.rank);

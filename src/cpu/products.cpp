@@ -5,7 +5,7 @@
 namespace tilewise::cpu {
 
 Products::Products(const Problem& problem, const mask::Sequences& sequences, const Kernels& kernels, const Rows& rows,
-                   float sign, const Room& room)
+                   float q_factor, const Room& room)
     : problem_(problem),
       sequences_(sequences),
       kernels_(kernels),
@@ -15,7 +15,7 @@ Products::Products(const Problem& problem, const mask::Sequences& sequences, con
   const Interval all{0, rows.count()};
   const Matrix& q = narrow_ ? room.q : room.k;
   rows.for_each_head([&](mask::Slice slice, Interval own) {
-    kernels.load(q.rows_in(own), queries_of(problem.q(), slice, rows.queries.begin), sign);
+    kernels.load(q.rows_in(own), queries_of(problem.q(), slice, rows.queries.begin), q_factor);
   });
   if (narrow_) {
     clear(room.out.rows_in(all), kernels.panel);

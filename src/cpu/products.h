@@ -25,9 +25,9 @@ class Products {
     Matrix k, v;
   };
 
-  // Loads sign * q, and clears the output.
+  // Loads q_factor * q, and clears the output.
   Products(const Problem& problem, const mask::Sequences& sequences, const Kernels& kernels, const Rows& rows,
-           float sign, const Room& room);
+           float q_factor, const Room& room);
   Products(const Products&) = delete;
 
   // Turns to the next tile, which has a key. Its values are read only once they are added.

@@ -7,7 +7,7 @@ using scores::Bias;
 
 // A token for each query from this one on, and a dim for each key.
 Tokens rows_of(const scores::Floats& bias, mask::Slice slice, int query, int key) {
-  const i64 size = bias.type == Format::float32 ? sizeof(float) : sizeof(u16);
+  const i64 size = bytes_of(bias.type);
   return {static_cast<char*>(const_cast<void*>(bias.data)) + bias.offset(slice, query, key) * size, bias.type,
           bias.stride[2] * size, bias.stride[3] * size};
 }

@@ -5,6 +5,7 @@
 
 #include "core/arena.h"
 #include "cpu/kernels.h"
+#include "precision/lower.h"
 
 namespace tilewise::cpu {
 
@@ -22,14 +23,10 @@ void for_each_part(int count, int size, Visit visit) {
   for (int first = 0; first < count; first += size) visit(Interval{first, min(first + size, count)});
 }
 
-inline Format format_of(DType dtype) {
-  return dtype == DType::float32 ? Format::float32 : dtype == DType::bfloat16 ? Format::bfloat16 : Format::float16;
-}
-
 // Elements of any tensor, `stride` apart from `offset` on, as the dims of one token.
 inline Tokens one_token(const Tensor& tensor, i64 offset, i64 stride) {
   const auto size = static_cast<i64>(size_of(tensor.dtype));
-  return {static_cast<char*>(tensor.data) + offset * size, format_of(tensor.dtype), 0, stride * size};
+  return {static_cast<char*>(tensor.data) + offset * size, precision::float_type_of(tensor.dtype), 0, stride * size};
 }
 
 // The tokens from `first` on, of a tensor [B, S, H, D].
@@ -38,7 +35,7 @@ inline Tokens tokens_of(const Tensor& tensor, int batch, int head, int first) {
     return tensor.strides[axis] * size;
   };
   return {static_cast<char*>(tensor.data) + batch * stride(0) + first * stride(1) + head * stride(2),
-          format_of(tensor.dtype), stride(1), stride(3)};
+          precision::float_type_of(tensor.dtype), stride(1), stride(3)};
 }
 
 // A slice's tokens from `first` on, of a tensor shaped like q, or like k.

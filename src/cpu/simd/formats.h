@@ -1,4 +1,5 @@
-// Conversions between floats and the formats of tensors. Narrowing rounds to nearest even, and keeps NaN and infinity.
+// Conversions between floats and the formats of tensors. Narrowing rounds to nearest even, and keeps NaN. It
+// keeps infinity too, except that float8 saturates.
 #pragma once
 
 #include "cpu/simd/vector.h"
@@ -91,12 +92,57 @@ struct Float16 {
 #endif
 };
 
+// GCC 12 would convert a wide vector half by half.
+TILEWISE_INLINE HalfWords sign_extend(Bytes x) {
+#if defined(__AVX512F__)
+  return bit_cast<HalfWords>(_mm256_cvtepi8_epi16(bit_cast<__m128i>(x)));
+#elif defined(__AVX2__)
+  return bit_cast<HalfWords>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(bit_cast<i64>(x))));
+#else
+  using SignedBytes = signed char __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(bit_cast<SignedBytes>(x), HalfWords);
+#endif
+}
+
+// Both types widen by way of float16, for which most CPUs have an instruction.
+template <Format Type>
+struct Float8 {
+  using Element = u8;
+  using Vector = Bytes;
+
+  TILEWISE_INLINE static Floats widen(Vector x) {
+    if constexpr (Type == Format::e5m2) return Float16::widen(sign_extend(x) << 8);
+    // The exponent's top bit holds a copy of the sign, and must be set only for NaN: the one magnitude that carries
+    // into it. Without that bit the exponent is 8 too low.
+    const HalfWords moved = sign_extend(x) << 7;
+    return Float16::widen(moved ^ ((moved + 0x80) & 0x4000)) * 0x1p8F;
+  }
+
+  TILEWISE_INLINE static Vector narrow(Floats x) {
+    constexpr bool kIsE4m3 = Type == Format::e4m3;
+    constexpr int kExtraBits = kIsE4m3 ? 20 : 21;  // of a float's mantissa
+    constexpr float kSmallestNormal = kIsE4m3 ? 0x1p-6F : 0x1p-14F, kLargest = kIsE4m3 ? 448 : 57344;
+    constexpr u32 kExtraBias = (127 - (kIsE4m3 ? 7 : 15)) << 23, kNan = 0x7F;
+    // Its last bit is worth that of a subnormal: adding the two aligns and rounds the latter.
+    constexpr float kAnchor = kSmallestNormal * (1 << kExtraBits);
+
+    const Words bits = bit_cast<Words>(x);
+    const Floats magnitude = minimum(bit_cast<Floats>(bits & ~kSignBit), splat(kLargest));
+    const Words normal = round_off(bit_cast<Words>(magnitude) - kExtraBias, kExtraBits);
+    const Words subnormal = bit_cast<Words>(magnitude + kAnchor) - bit_cast<u32>(kAnchor);
+    const Words number = (magnitude < kSmallestNormal ? subnormal : normal) | (bits & kSignBit) >> 24;
+    return __builtin_convertvector(x == x ? number : kNan, Vector);
+  }
+};
+
 template <class Use>
 TILEWISE_INLINE void with_format(Format format, Use use) {
   switch (format) {
     case Format::float32: return use(Float32{});
     case Format::bfloat16: return use(BFloat16{});
     case Format::float16: return use(Float16{});
+    case Format::e4m3: return use(Float8<Format::e4m3>{});
+    case Format::e5m2: return use(Float8<Format::e5m2>{});
   }
 }
 

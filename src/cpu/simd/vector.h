@@ -37,6 +37,7 @@ using Quad = float __attribute__((vector_size(4 * sizeof(float))));
 using Words = u32 __attribute__((vector_size(kLanes * sizeof(u32))));
 using Integers = int __attribute__((vector_size(kLanes * sizeof(int))));
 using HalfWords = u16 __attribute__((vector_size(kLanes * sizeof(u16))));
+using Bytes = u8 __attribute__((vector_size(kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 constexpr u32 kSignBit = 0x80000000;
