@@ -38,6 +38,7 @@ add_library(tilewise STATIC
   src/mask/mask.cpp
   src/mask/plan.cpp
   src/mask/survey.cpp
+  src/precision/check.cpp
   src/precision/lower.cpp
   src/scores/check.cpp
   src/scores/lower.cpp

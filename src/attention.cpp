@@ -8,6 +8,7 @@
 #include "core/checks.h"
 #include "core/text.h"
 #include "mask/check.h"
+#include "precision/check.h"
 #include "scores/check.h"
 
 namespace tilewise {
@@ -19,7 +20,8 @@ const Backend& serving_backend(const Problem& problem) {
 }
 
 Shape shape_of_call(const Tensor& q, const Tensor& k, const Tensor& v, const Mask& mask, const Layout& layout,
-                    const std::optional<Tensor>& bias) {
+                    const std::optional<Tensor>& bias, std::optional<DType> out_dtype) {
+  precision::check_dtypes(q, k, v, out_dtype);
   const bool bias_has_keys = bias && bias->rank == 4 && bias->shape[3] != 1;
   return mask::with_most_keys(check_inputs(q, k, v, layout), mask, layout, bias_has_keys ? bias->shape[3] : kMaxLength);
 }
@@ -110,10 +112,11 @@ Problem::Problem(const Tensor& q, const Tensor& k, const Tensor& v, Options opti
       terms_(options.terms),
       precision_(options.precision),
       deterministic_(options.deterministic),
-      shape_(shape_of_call(q, k, v, mask_, layout_, terms_.bias)),
+      shape_(shape_of_call(q, k, v, mask_, layout_, terms_.bias, precision_.out_dtype)),
       scale_(check_scale(options.scale, shape_)) {
   check_mask(mask_, shape_, device(), layout_);
   scores::check_terms(*this);
+  precision::check_factors(*this);
 }
 
 Problem Problem::without_spare_keys() const {
@@ -138,6 +141,8 @@ std::optional<std::string> refusal(const Problem& problem) {
 std::optional<std::string> backward_refusal(const Problem& problem) {
   constexpr int kWidestHead = 256;
   const Layout& layout = problem.layout();
+  if (problem.has_float8())
+    return concat("k and v have dtype ", problem.k().dtype, "; a call with float8 has no backward pass");
   if (layout.is_paged()) return "a call with a page_table has no backward pass";
   if (layout.cache && layout.cache->cu_seqlens_q) return "packed queries over a cache have no backward pass";
   if (const int dim = max(problem.shape().head_dim, problem.shape().value_dim); dim > kWidestHead) {

@@ -9,7 +9,9 @@
 // A call with float8 has no backward pass.
 #pragma once
 
+#include <cstdint>
 #include <optional>
+#include <string_view>
 #include <variant>
 
 #include "tilewise/tensor.h"
@@ -28,5 +30,11 @@ struct Precision {
   // For float8 output, which is out / out_scale, rounded to nearest even. It saturates.
   std::optional<Factor> out_scale;
 };
+
+// A factor that divides, as out_scale and the descales of append_kv do, must not be 0 either.
+enum class FactorUse : std::uint8_t { multiplies, divides };
+
+// The part of a factor's checks that reads a tensor's values. Calls do this only on the CPU; copy a GPU's there first.
+void check_factor_values(std::string_view name, const Tensor& factor, FactorUse use);
 
 }  // namespace tilewise

@@ -5,8 +5,8 @@
 //   s += bias - alibi_slope * |d|
 //   lse = log(exp(sink) + the sum of exp(s) over visible keys)
 //
-// Each tensor is float32 or of q's dtype. Packed, one with an entry per token is a single batch entry. With offsets it
-// covers only the slice.
+// Each tensor is float32 or of q's dtype; beside float8 queries, float32, bfloat16 or float16. Packed, one with an
+// entry per token is a single batch entry. With offsets it covers only the slice.
 #pragma once
 
 #include <cstdint>

@@ -25,6 +25,8 @@ enum class DType : std::uint8_t {
 };
 
 constexpr bool is_float8(DType dtype) { return dtype == DType::float8_e4m3fn || dtype == DType::float8_e5m2; }
+constexpr bool is_16_bit_float(DType dtype) { return dtype == DType::bfloat16 || dtype == DType::float16; }
+constexpr bool is_float(DType dtype) { return dtype <= DType::float64 || is_float8(dtype); }
 constexpr bool is_integer(DType dtype) { return dtype >= DType::uint8 && dtype <= DType::int64; }
 
 std::size_t size_of(DType dtype);

@@ -5,14 +5,16 @@
 #include "core/text.h"
 #include "mask/check.h"
 #include "mask/check_values.h"
+#include "precision/check.h"
 #include "tilewise/cache.h"
 
 namespace tilewise {
 namespace {
 
 void check_room(std::string_view name, const Tensor& room) {
-  if (room.dtype >= DType::boolean) {
-    throw TypeError(concat(name, " has dtype ", room.dtype, "; expected float32, bfloat16, float16 or float64"));
+  if (!is_float(room.dtype)) {
+    throw TypeError(concat(name, " has dtype ", room.dtype,
+                           "; expected float32, bfloat16, float16, float64, float8_e4m3fn or float8_e5m2"));
   }
   for (int axis = 0; axis < room.rank; ++axis) {
     if (room.shape[axis] > 1 && room.strides[axis] == 0 && room.elements() > 0) {
@@ -35,8 +37,6 @@ Shape check_tensors(const Tensor& k_cache, const Tensor& v_cache, const Tensor& 
   check_shape("v", v, {like("B", k, 0), like("n", k, 1), heads, like("Dv", v_cache, 3)});
   check_room("k_cache", k_cache);
   check_room("v_cache", v_cache);
-  check_dtype("k", k, k_cache.dtype);
-  check_dtype("v", v, v_cache.dtype);
   check_device("v_cache", v_cache, k_cache.device, "k_cache");
   check_device("k", k, k_cache.device, "k_cache");
   check_device("v", v, k_cache.device, "k_cache");
@@ -44,6 +44,26 @@ Shape check_tensors(const Tensor& k_cache, const Tensor& v_cache, const Tensor& 
           .queries = static_cast<int>(k.shape[1]),
           .pages = static_cast<int>(k_cache.shape[0]),
           .page_size = static_cast<int>(k_cache.shape[1])};
+}
+
+// `name` is k or v.
+void check_conversion(std::string_view name, const Tensor& tokens, const Tensor& room,
+                      const std::optional<Factor>& descale, int sequences) {
+  if (!is_float8(room.dtype)) check_dtype(name, tokens, room.dtype);
+  if (tokens.dtype == room.dtype) {
+    if (!descale) return;
+    throw ValueError(concat("descale is given, but ", name, " has its cache's dtype, ", room.dtype,
+                            "; expected it only where wider floats go into a float8 cache"));
+  }
+  if (tokens.dtype != DType::float32 && !is_16_bit_float(tokens.dtype)) {
+    throw TypeError(concat(name, " has dtype ", tokens.dtype, "; expected float32, bfloat16, float16 or ", room.dtype));
+  }
+  if (!descale) {
+    throw ValueError(concat("descale is absent; expected one, since ", name, " has dtype ", tokens.dtype,
+                            " and its cache ", room.dtype));
+  }
+  precision::check_factor(name == "k" ? "descale: k" : "descale: v", *descale, FactorUse::divides,
+                          {sequences, static_cast<int>(room.shape[2]), room.device, "k_cache"});
 }
 
 // All but the transfers.
@@ -94,15 +114,18 @@ void check_append(const Cache& cache, const Shape& shape) {
 }
 
 void append_kv(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v, const Cache& cache,
-               const Resources& resources) {
+               const Resources& resources, const std::optional<Factor>& k_descale,
+               const std::optional<Factor>& v_descale) {
   const Device device = k_cache.device;
   cache::Writes writes =
       lay_out_writes(cache, check_tensors(k_cache, v_cache, k, v, cache.page_table.has_value()), device);
+  check_conversion("k", k, k_cache, k_descale, writes.sequences);
+  check_conversion("v", v, v_cache, v_descale, writes.sequences);
   check_resources(resources, 0);
   if (const auto reason = refusal(device)) throw UnsupportedError(*reason);
   if (device.kind == Device::Kind::cpu) check_slots(writes, cache);
-  writes.transfers[0] = cache::transfer_of(&k, k_cache);
-  writes.transfers[1] = cache::transfer_of(&v, v_cache);
+  writes.transfers[0] = cache::transfer_of(&k, k_cache, k_descale);
+  writes.transfers[1] = cache::transfer_of(&v, v_cache, v_descale);
   writes.transfer_count = 2;
   backend_of(device).write(writes, device, resources);
 }

@@ -1,11 +1,12 @@
 #pragma once
 
 #include "cache/writes.h"
-#include "tilewise/tensor.h"
+#include "tilewise/precision.h"
 
 namespace tilewise::cache {
 
-// Both have four axes, and agree in their dtype and in the last two. `from` is null for zeros.
-Transfer transfer_of(const Tensor* from, const Tensor& to);
+// Both have four axes, and agree in the last two. `from` is null for zeros. If it has another dtype, `to` is float8 and
+// gets from / descale.
+Transfer transfer_of(const Tensor* from, const Tensor& to, const std::optional<Factor>& descale = {});
 
 }  // namespace tilewise::cache

@@ -1,44 +1,91 @@
 // Writes tokens into each sequence's slots, from its length on. Read by NVRTC too.
 #pragma once
 
+#include "core/float_types.h"
 #include "mask/pages.h"
+#include "precision/scales.h"
 
 namespace tilewise::cache {
 
-// From one tensor [batch, tokens, heads, columns] to another, whose first axes are those of a cache. Only bits move, in
-// units of an element or, where the layouts allow it, of several.
+// From one tensor [batch, tokens, heads, columns] to another, whose first axes are those of a cache, in units of an
+// element or, where the layouts allow it, of several. Only bits move, unless it quantizes to float8.
 struct Transfer {
   static constexpr int kWidestUnit = 16;
+  static constexpr int kQuantizedUnit = 8;  // what the widest unit of 16-bit floats becomes
+
+  struct Token {
+    int batch, index;  // in `from`
+    int sequence;
+    mask::KeyRow row;  // in `to`
+  };
 
   const u8* from;  // null for zeros
   u8* to;
   i64 from_stride[4], to_stride[4];  // in bytes; the last is between units
-  int heads, units, unit_bytes;
+  int heads, units;
+  int unit_bytes;  // in `to`
+
+  bool quantizes;
+  FloatType from_type, to_type;
+  precision::Multiplier descale;
 
   // Share `first` of `step` equal shares of one token.
-  TILEWISE_INLINE void move(int batch, int token, mask::KeyRow row, int first, int step) const {
-    struct alignas(kWidestUnit) Vector {
-      u32 words[kWidestUnit / 4];
-    };
+  TILEWISE_INLINE void move(Token token, int first, int step) const {
+    if (quantizes) {
+      return from_type == FloatType::float32 ? quantize<float>(token, first, step) : quantize<u16>(token, first, step);
+    }
     switch (unit_bytes) {
-      case 2: return move_as<u16>(batch, token, row, first, step);
-      case 4: return move_as<u32>(batch, token, row, first, step);
-      case 8: return move_as<u64>(batch, token, row, first, step);
-      default: return move_as<Vector>(batch, token, row, first, step);
+      case 1: return copy<u8>(token, first, step);
+      case 2: return copy<u16>(token, first, step);
+      case 4: return copy<u32>(token, first, step);
+      case 8: return copy<u64>(token, first, step);
+      default: return copy<Vector<u32, kWidestUnit / 4>>(token, first, step);
     }
   }
 
  private:
+  template <class Element, int Count>
+  struct alignas(min<int>(Count * sizeof(Element), kWidestUnit)) Vector {
+    Element elements[Count];
+  };
+
   template <class Unit>
-  TILEWISE_INLINE void move_as(int batch, int token, mask::KeyRow row, int first, int step) const {
-    const i64 source = batch * from_stride[0] + token * from_stride[1];
-    u8* const target = to + row.page * to_stride[0] + row.slot * to_stride[1];
+  TILEWISE_INLINE void copy(Token token, int first, int step) const {
+    move_as<Unit>(token, first, step, [](Unit unit, int /*head*/) { return unit; });
+  }
+
+  template <class Element>
+  TILEWISE_INLINE void quantize(Token token, int first, int step) const {
+    unit_bytes == 1 ? quantize<Element, 1>(token, first, step) : quantize<Element, kQuantizedUnit>(token, first, step);
+  }
+
+  // A product with the reciprocal would be faster, but would not always round as PyTorch's quotient does.
+  template <class Element, int Count>
+  TILEWISE_INLINE void quantize(Token token, int first, int step) const {
+    move_as<Vector<Element, Count>>(token, first, step, [&](Vector<Element, Count> wide, int head) {
+      const float divisor = descale.at(token.sequence, head);
+      Vector<u8, Count> narrow;
+      TILEWISE_UNROLL
+      for (int i = 0; i < Count; ++i)
+        narrow.elements[i] = round_to_float8(value_of(wide.elements[i]) / divisor, to_type);
+      return narrow;
+    });
+  }
+
+  TILEWISE_INLINE float value_of(float element) const { return element; }
+  TILEWISE_INLINE float value_of(u16 element) const { return widen(element, from_type); }
+
+  // Stores convert(unit, head) for each unit.
+  template <class Unit, class Convert>
+  TILEWISE_INLINE void move_as(Token token, int first, int step, Convert convert) const {
+    using Stored = decltype(convert(Unit{}, 0));
+    const i64 source = token.batch * from_stride[0] + token.index * from_stride[1];
+    u8* const target = to + token.row.page * to_stride[0] + token.row.slot * to_stride[1];
     for (int head = first / units, unit = first % units; head < heads; head += unit / units, unit %= units) {
       for (; unit < units; unit += step) {
-        *reinterpret_cast<Unit*>(target + head * to_stride[2] + unit * to_stride[3]) =
-            from == nullptr
-                ? Unit{}
-                : *reinterpret_cast<const Unit*>(from + source + head * from_stride[2] + unit * from_stride[3]);
+        const i64 offset = source + head * from_stride[2] + unit * from_stride[3];
+        *reinterpret_cast<Stored*>(target + head * to_stride[2] + unit * to_stride[3]) =
+            convert(from == nullptr ? Unit{} : *reinterpret_cast<const Unit*>(from + offset), head);
       }
     }
   }
@@ -70,8 +117,9 @@ struct Writes {
   TILEWISE_INLINE void run(i64 task, int first = 0, int step = 1) const {
     const int entry = static_cast<int>(task / transfer_count / tokens);
     const int token = static_cast<int>(task / transfer_count % tokens);
-    const mask::KeyRow row = row_of(destination_of(entry, token));
-    if (row.exists()) transfers[task % transfer_count].move(entry, token, row, first, step);
+    const Destination destination = destination_of(entry, token);
+    const mask::KeyRow row = row_of(destination);
+    if (row.exists()) transfers[task % transfer_count].move({entry, token, destination.sequence, row}, first, step);
   }
 
   TILEWISE_INLINE mask::KeyRow row_of(Destination destination) const {

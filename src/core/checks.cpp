@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
 #include <limits>
 
 #include "core/portable.h"
@@ -12,9 +13,6 @@ namespace {
 
 void check_input(std::string_view name, const Tensor& tensor, std::string_view layout, const Tensor& q) {
   if (tensor.rank != 4) throw ValueError(concat(name, " has shape ", shape_of(tensor), "; expected ", layout));
-  if (tensor.dtype != q.dtype) {
-    throw TypeError(concat(name, " has dtype ", tensor.dtype, "; expected q's, ", q.dtype));
-  }
   check_device(name, tensor, q.device);
   for (const std::int64_t size : tensor.shape) {
     if (size < 0 || size > kMaxLength) {
@@ -26,11 +24,11 @@ void check_input(std::string_view name, const Tensor& tensor, std::string_view l
   }
 }
 
-// For a tensor [B, S, H, D] that has the dtype and device of the inputs.
-void check_tokens(std::string_view name, const Tensor& tensor, const Problem& problem, const Axis& length,
+// For a tensor [B, S, H, D] on the device of the inputs.
+void check_tokens(std::string_view name, const Tensor& tensor, const Problem& problem, DType dtype, const Axis& length,
                   const Axis& heads, const Axis& dim) {
   check_shape(name, tensor, {{"B", {problem.shape().batch}}, length, heads, dim});
-  check_dtype(name, tensor, problem.dtype());
+  check_dtype(name, tensor, dtype);
   check_device(name, tensor, problem.device());
 }
 
@@ -43,7 +41,8 @@ void check_rows(std::string_view name, const Tensor& tensor, const Problem& prob
 
 void check_like_out(std::string_view name, const Tensor& tensor, const Problem& problem) {
   const Shape& shape = problem.shape();
-  check_tokens(name, tensor, problem, {"Sq", {shape.queries}}, {"H", {shape.heads}}, {"Dv", {shape.value_dim}});
+  check_tokens(name, tensor, problem, problem.out_dtype(), {"Sq", {shape.queries}}, {"H", {shape.heads}},
+               {"Dv", {shape.value_dim}});
 }
 
 void check_like_lse(std::string_view name, const Tensor& tensor, const Problem& problem) {
@@ -52,6 +51,13 @@ void check_like_lse(std::string_view name, const Tensor& tensor, const Problem& 
 }
 
 }  // namespace
+
+void check_number(std::string_view name, double value, bool is_valid, std::string_view expected) {
+  if (is_valid) return;
+  std::array<char, 32> digits{};
+  std::snprintf(digits.data(), digits.size(), "%.9g", value);
+  throw ValueError(concat(name, " is ", digits.data(), "; expected ", expected));
+}
 
 void check_shape(std::string_view name, const Tensor& tensor, std::initializer_list<Axis> axes) {
   const auto allows = [](const Axis& axis, std::int64_t size) {
@@ -101,10 +107,6 @@ Axis batch_axis(const Shape& shape, const Layout& layout, bool has_queries) {
 }
 
 Shape check_inputs(const Tensor& q, const Tensor& k, const Tensor& v, const Layout& layout) {
-  if (q.dtype != DType::float32 && q.dtype != DType::bfloat16 && q.dtype != DType::float16 &&
-      q.dtype != DType::float64) {
-    throw TypeError(concat("q has dtype ", q.dtype, "; expected float32, bfloat16, float16 or float64"));
-  }
   check_input("q", q, "[B, Sq, H, D]", q);
   const bool paged = layout.is_paged();
   check_input("k", k, paged ? "[pages, page_size, Hkv, D]" : "[B, Sk, Hkv, D]", q);
@@ -165,9 +167,9 @@ void check_gradients(const Problem& problem, const Outputs& outputs, const Gradi
   const Axis keys{"Sk", {problem.k().shape[1]}};
   const Axis kv_heads{"Hkv", {shape.kv_heads}};
   const Axis head_dim{"D", {shape.head_dim}};
-  check_tokens("dq", gradients.dq, problem, {"Sq", {shape.queries}}, {"H", {shape.heads}}, head_dim);
-  check_tokens("dk", gradients.dk, problem, keys, kv_heads, head_dim);
-  check_tokens("dv", gradients.dv, problem, keys, kv_heads, {"Dv", {shape.value_dim}});
+  check_tokens("dq", gradients.dq, problem, problem.dtype(), {"Sq", {shape.queries}}, {"H", {shape.heads}}, head_dim);
+  check_tokens("dk", gradients.dk, problem, problem.dtype(), keys, kv_heads, head_dim);
+  check_tokens("dv", gradients.dv, problem, problem.dtype(), keys, kv_heads, {"Dv", {shape.value_dim}});
 }
 
 void check_resources(const Resources& resources, std::size_t needed_bytes) {

@@ -38,6 +38,9 @@ struct Axis {
   }
 };
 
+// NaN fails every comparison, so `is_valid` must say what is allowed, and not what is forbidden.
+void check_number(std::string_view name, double value, bool is_valid, std::string_view expected);
+
 void check_shape(std::string_view name, const Tensor& tensor, std::initializer_list<Axis> axes);
 void check_dtype(std::string_view name, const Tensor& tensor, DType dtype);
 void check_contiguous(std::string_view name, const Tensor& tensor);
@@ -49,7 +52,7 @@ void check_integers(std::string_view name, const Tensor& tensor, std::initialize
 // entry, and over a cache only the queries are.
 Axis batch_axis(const Shape& shape, const Layout& layout, bool has_queries);
 
-// With a cache, `keys` is still the second axis of k; see mask::with_most_keys.
+// Of shapes and devices. With a cache, `keys` is still the second axis of k; see mask::with_most_keys.
 Shape check_inputs(const Tensor& q, const Tensor& k, const Tensor& v, const Layout& layout);
 double check_scale(std::optional<double> scale, const Shape& shape);
 void check_outputs(const Problem& problem, const Outputs& outputs);

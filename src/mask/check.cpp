@@ -11,7 +11,7 @@ namespace {
 
 void check_flags(std::string_view name, const Tensor& tensor, bool takes_integers, std::initializer_list<Axis> axes,
                  Device device) {
-  if (takes_integers ? tensor.dtype < DType::boolean : tensor.dtype != DType::boolean) {
+  if (tensor.dtype != DType::boolean && !(takes_integers && is_integer(tensor.dtype))) {
     throw TypeError(concat(name, " has dtype ", tensor.dtype, "; expected bool", takes_integers ? " or integers" : ""));
   }
   check_shape(name, tensor, axes);

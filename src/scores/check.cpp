@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
 #include <limits>
 
 #include "core/checks.h"
@@ -15,19 +14,16 @@ namespace {
 constexpr double kSmallest = std::numeric_limits<float>::min();
 constexpr double kLargest = std::numeric_limits<float>::max() / 2;
 
-// NaN fails every comparison, so `is_valid` must say what is allowed, and not what is forbidden.
-void check_number(std::string_view name, double value, bool is_valid, std::string_view expected) {
-  if (is_valid) return;
-  std::array<char, 32> digits{};
-  std::snprintf(digits.data(), digits.size(), "%.9g", value);
-  throw ValueError(concat(name, " is ", digits.data(), "; expected ", expected));
+void check_term_dtype(std::string_view name, DType dtype, DType of_q) {
+  if (dtype == DType::float32 || (is_float8(of_q) ? is_16_bit_float(dtype) : dtype == of_q)) return;
+  const std::string others = is_float8(of_q)          ? ", bfloat16 or float16"
+                             : of_q == DType::float32 ? ""
+                                                      : concat(" or q's, ", of_q);
+  throw TypeError(concat(name, " has dtype ", dtype, "; expected float32", others));
 }
 
 void check_term(std::string_view name, const Tensor& term, const Problem& problem, std::initializer_list<Axis> axes) {
-  if (term.dtype != DType::float32 && term.dtype != problem.dtype()) {
-    const std::string or_own = problem.dtype() == DType::float32 ? "" : concat(" or q's, ", problem.dtype());
-    throw TypeError(concat(name, " has dtype ", term.dtype, "; expected float32", or_own));
-  }
+  check_term_dtype(name, term.dtype, problem.dtype());
   check_shape(name, term, axes);
   check_device(name, term, problem.device());
 }
