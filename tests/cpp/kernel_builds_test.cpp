@@ -10,6 +10,8 @@ namespace tilewise::cuda {
 namespace {
 
 constexpr int kLength = 16384;
+constexpr int kHeads = 8;
+constexpr int kPackedSequences = 4;
 constexpr Device kGpu{Device::Kind::cuda, 0};
 
 Machine gpu(int capability) {
@@ -58,6 +60,12 @@ struct Build {
   int value_dim = head_dim;
   Machine machine = gpu(90);
   ScoreTerms terms;  // each gets its gradient
+
+  int queries = kLength;
+  int kv_heads = kHeads;
+  std::optional<int> page_size;  // of a cache with lengths; 0 if it has no pages
+  std::optional<Tensor> indices;
+  bool values_in_keys = false;
 };
 
 std::vector<Build> hopper_builds() {
@@ -143,6 +151,91 @@ std::vector<Build> term_builds() {
   };
 }
 
+// Forward only. Blocks of 16, 32 and 64 rows, both ways of dealing, and each way of loading keys.
+std::vector<Build> cache_builds() {
+  ScoreTerms decoding_terms = every_term(values({1, 8, 4, kLength}));
+  decoding_terms.gate = Gate{values({1, 4, 8}), values({kLength / 16, 16, 2})};
+  decoding_terms.dropout.reset();  // all terms together spill a few bytes
+  return {
+      {.name = "one_token", .mask = causal(), .queries = 1, .kv_heads = 2, .page_size = 0},
+      {.name = "tree_in_pages_of_1_fp16",
+       .mask = tree(bools({1, 8, 8})),
+       .dtype = DType::float16,
+       .queries = 8,
+       .kv_heads = 2,
+       .page_size = 1},
+      {.name = "chunks_and_tokens_in_pages",  // Hopper's loop, and then the grouped one
+       .mask = causal(),
+       .packed = true,
+       .deterministic = true,
+       .kv_heads = 2,
+       .page_size = 16},
+      {.name = "chunk_in_pages_of_8_96", .mask = causal(), .head_dim = 96, .page_size = 8},
+      {.name = "terms_in_pages",
+       .mask = causal(),
+       .terms = decoding_terms,
+       .queries = 4,
+       .kv_heads = 2,
+       .page_size = 16},
+      {.name = "latent_indices_per_query",
+       .mask = causal(),
+       .head_dim = kLatentHeadDim,
+       .value_dim = kLatentValueDim,
+       .queries = 2,
+       .kv_heads = 1,
+       .page_size = 64,
+       .indices = integers({1, 1, 2, 2048}),
+       .values_in_keys = true},
+      {.name = "latent_chunk",
+       .mask = causal(),
+       .head_dim = kLatentHeadDim,
+       .value_dim = kLatentValueDim,
+       .kv_heads = 1,
+       .page_size = 64,
+       .values_in_keys = true},
+      {.name = "sm80_shared_indices_256",
+       .mask = causal(),
+       .head_dim = 256,
+       .machine = gpu(80),
+       .indices = integers({1, 8, 1, 2048})},
+      {.name = "sm86_latent_with_own_values",
+       .head_dim = kLatentHeadDim,
+       .value_dim = kLatentValueDim,
+       .machine = gpu(86),
+       .queries = 1,
+       .kv_heads = 1,
+       .page_size = 0},
+      {.name = "sm89_head_windows_64",
+       .mask = head_windows(integers({2, 4})),
+       .head_dim = 64,
+       .machine = gpu(89),
+       .queries = 8,
+       .kv_heads = 2,
+       .page_size = 16},
+  };
+}
+
+Problem problem_of(const Build& build) {
+  const int sequences = build.packed ? kPackedSequences : 1;
+  const int page_size = build.page_size.value_or(0) > 0 ? build.page_size.value_or(0) : kLength;
+  Layout layout{.indices = build.indices};
+  if (build.page_size) {
+    Cache& cache = layout.cache.emplace(Cache{.lengths = integers({sequences})});
+    if (*build.page_size > 0) cache.page_table = integers({sequences, kLength / page_size});
+    if (build.packed) cache.cu_seqlens_q = integers({sequences + 1});
+  } else if (build.packed) {
+    layout.packing = {integers({sequences + 1}), integers({sequences + 1})};
+  }
+  const int pages = (build.page_size ? sequences : 1) * kLength / page_size;
+  const Tensor k = values({pages, page_size, build.kv_heads, build.head_dim}, build.dtype);
+  Tensor v = values({pages, page_size, build.kv_heads, build.value_dim}, build.dtype);
+  if (build.values_in_keys) v.strides = k.strides;
+  return {values({1, build.queries, kHeads, build.head_dim}, build.dtype),
+          k,
+          v,
+          {.mask = build.mask, .layout = layout, .deterministic = build.deterministic, .terms = build.terms}};
+}
+
 void expect_clean(const std::string& source, int capability) {
   const Compiled compiled = compile_unsanitized(source, capability);
   EXPECT_TRUE(compiled.cubin.starts_with("\177ELF"));
@@ -156,18 +249,13 @@ class KernelBuilds : public testing::TestWithParam<Build> {
  protected:
   static std::pair<std::vector<Sweep>, mask::Plan> choose(Pass pass) {
     const Build& build = GetParam();
-    const auto tokens = [&](int dim) { return Tensor::contiguous(nullptr, build.dtype, {1, kLength, 8, dim}, kGpu); };
-    Layout layout;
-    if (build.packed) layout.packing = {integers({5}), integers({5})};
-    const Problem problem(
-        tokens(build.head_dim), tokens(build.head_dim), tokens(build.value_dim),
-        {.mask = build.mask, .layout = layout, .deterministic = build.deterministic, .terms = build.terms});
+    const Problem problem = problem_of(build);
     Gradients gradients{.d_bias = build.terms.bias, .d_sinks = build.terms.sinks};
     if (build.terms.gate) gradients.d_alpha = build.terms.gate->alpha;
     const std::vector<Sweep> sweeps = sweeps_for(
         Workload::of(problem, pass, family_for(build.machine), pass == Pass::backward ? &gradients : nullptr));
     Arena nowhere;
-    return {sweeps, mask::lay_out_plan(build.mask, problem.shape(), layout, pass, sweeps.front().tile, nowhere)};
+    return {sweeps, mask::lay_out_plan(problem, pass, plan_tile(sweeps), nowhere)};
   }
 
   static void expect_clean_pass(Pass pass) {
@@ -182,6 +270,10 @@ class KernelBuilds : public testing::TestWithParam<Build> {
 
 TEST_P(KernelBuilds, Forward) { expect_clean_pass(Pass::forward); }
 TEST_P(KernelBuilds, Backward) { expect_clean_pass(Pass::backward); }
+
+class CacheBuilds : public KernelBuilds {};
+
+TEST_P(CacheBuilds, Forward) { expect_clean_pass(Pass::forward); }
 
 class PlanningBuilds : public KernelBuilds {};
 
@@ -211,6 +303,7 @@ std::string name_of(const testing::TestParamInfo<Build>& test) { return test.par
 INSTANTIATE_TEST_SUITE_P(Hopper, KernelBuilds, testing::ValuesIn(hopper_builds()), name_of);
 INSTANTIATE_TEST_SUITE_P(Sm80, KernelBuilds, testing::ValuesIn(sm80_builds()), name_of);
 INSTANTIATE_TEST_SUITE_P(Terms, KernelBuilds, testing::ValuesIn(term_builds()), name_of);
+INSTANTIATE_TEST_SUITE_P(, CacheBuilds, testing::ValuesIn(cache_builds()), name_of);
 INSTANTIATE_TEST_SUITE_P(, PlanningBuilds, testing::ValuesIn(planning_builds()), name_of);
 
 TEST(KernelBuild, PlanningWithAGatesThreshold) {

@@ -1,8 +1,12 @@
 // What the host works out for a GPU launch. None of it needs a GPU.
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <map>
+#include <memory>
+#include <numeric>
 #include <tuple>
+#include <vector>
 
 #include "cuda/schedule.h"
 #include "cuda/staging.h"
@@ -102,6 +106,161 @@ TEST(WorkList, TheLongestStripIsSplitFurtherWhenAllAreSplit) {
   const WorkList work = work_of({{1, 8, 1, 16384, 16384, 128, 128}, Pass::backward});
   EXPECT_EQ(work.later_parts, 2U);
   EXPECT_GT(work.first_parts, 8U);
+}
+
+// Packed queries over a cache. The host sees only their total and the capacity.
+struct PackedStep {
+  std::vector<int> queries;  // of each sequence, and then of the padding
+  int heads = 32, kv_heads = 8;
+  int capacity = 1 << 17;
+  bool deterministic = false, indices_per_query = false;
+  Family family = Family::sm90;
+};
+
+Workload packed_workload(const PackedStep& step) {
+  const int total = std::reduce(step.queries.begin(), step.queries.end());
+  return {.shape = {1, step.heads, step.kv_heads, total, step.capacity, 128, 128},
+          .pass = Pass::forward,
+          .family = step.family,
+          .deterministic = step.deterministic,
+          .packed = true,
+          .sequences = static_cast<int>(step.queries.size()) - 1,
+          .cached = true,
+          .indexed = step.indices_per_query,
+          .indices_per_query = step.indices_per_query};
+}
+
+template <class T>
+i64 room_between(const T* first, const void* end) {
+  return (static_cast<const std::byte*>(end) - reinterpret_cast<const std::byte*>(first)) / i64{sizeof(T)};
+}
+
+// A grouped sweep's launches, and how many entries of each kind its workspace really has room for.
+struct GroupRoom {
+  GroupRoom(const Workload& workload, const Sweep& sweep) {
+    const auto integers = [](int size) { return Tensor::contiguous(nullptr, DType::int32, {size}); };
+    Layout layout{.cache = Cache{.lengths = integers(workload.packed ? workload.sequences : workload.shape.batch)}};
+    if (workload.packed) layout.cache->cu_seqlens_q = integers(workload.sequences + 1);
+    Arena nowhere;
+    mask::Plan plan =
+        mask::lay_out_plan({}, workload.shape, layout, Pass::forward, plan_tile(sweeps_for(workload)), nowhere);
+    plan.indices.count = workload.shape.keys;
+    strip_queries = plan.tiles.owned.size;
+
+    Arena counter;
+    work = {workload, sweep, plan, kWholeH100, counter};
+    bytes = static_cast<i64>(counter.used());
+    const auto memory = std::make_unique_for_overwrite<std::byte[]>(bytes);
+    Arena workspace(memory.get());
+    const GroupList list = GroupWork(workload, sweep, plan, kWholeH100, workspace).list;
+    split_tiles = room_between(list.split_tiles, list.sums);
+    sums = min(room_between(list.sums, list.row_sums) / sweep.value_dim,
+               room_between(list.row_sums, memory.get() + bytes));
+  }
+
+  explicit GroupRoom(const Workload& workload) : GroupRoom(workload, sweeps_for(workload).back()) {}
+
+  GroupWork work;
+  int strip_queries;
+  i64 bytes, split_tiles, sums;
+};
+
+// What the sequences take if each fills the cache and, unless splits are fixed, stays whole.
+Amounts amounts_of(const PackedStep& step, const Sweep& sweep, int strip_queries) {
+  const int group = step.heads / step.kv_heads;
+  const int run = step.indices_per_query ? 1 : strip_queries;
+  Amounts all{};
+  for (const int queries : step.queries) {
+    if (queries < sweep.served.begin || queries >= sweep.served.end) continue;
+    const int parts = sweep.fixed_splits ? GroupList::fixed_parts(queries, step.capacity) : 1;
+    for (int first = 0; first < queries; first += run) {
+      const int rows = min(run, queries - first) * group;
+      const int tiles = step.kv_heads * ceil_div(rows, sweep.tile.queries);
+      all = all + Amounts{tiles * parts, parts > 1 ? tiles : 0, parts > 1 ? step.kv_heads * rows * parts : 0};
+    }
+  }
+  return all;
+}
+
+void expect_room_for(const PackedStep& step) {
+  const Workload workload = packed_workload(step);
+  for (const Sweep& sweep : sweeps_for(workload)) {
+    if (!sweep.grouped) continue;
+    const GroupRoom room(workload, sweep);
+    const Amounts needed = amounts_of(step, sweep, room.strip_queries);
+    EXPECT_GE(room.work.blocks, needed.blocks);
+    EXPECT_GE(room.split_tiles, needed.split_tiles);
+    EXPECT_GE(room.sums, needed.sums);
+    // Each merging block keeps to one row of the tiles.
+    EXPECT_EQ(room.work.merging_blocks % room.work.list.most_rows, 0);
+    EXPECT_TRUE(room.work.merging_blocks > 0 || needed.split_tiles == 0);
+  }
+}
+
+TEST(GroupWork, HasRoomHoweverTheQueriesAreDivided) {
+  const std::vector<std::vector<int>> divisions{
+      {1, 0}, {1, 1, 1, 1, 0}, {4, 0, 0, 0, 0}, {0, 0, 9}, {16, 2, 5, 17, 32}, {33, 33, 65, 33}, {1, 700, 1, 1, 3}};
+  for (const std::vector<int>& queries : divisions) {
+    for (const auto& [heads, kv_heads] : {std::pair{2, 2}, {9, 3}, {17, 1}, {130, 1}}) {
+      for (const Family family : {Family::sm90, Family::sm86}) {
+        SCOPED_TRACE(testing::Message() << testing::PrintToString(queries) << ", " << heads << " on " << kv_heads);
+        for (const bool deterministic : {false, true}) {
+          for (const bool indices_per_query : {false, true}) {
+            expect_room_for({queries, heads, kv_heads, 1 << 17, deterministic, indices_per_query, family});
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(GroupWork, LeavesLongChunksToHoppersLoop) {
+  const std::vector<Sweep> sweeps = sweeps_for(packed_workload({{1, 700, 1, 0}}));
+  ASSERT_EQ(sweeps.size(), 2U);
+  EXPECT_TRUE(sweeps[0].is_hopper());
+  EXPECT_TRUE(sweeps[1].grouped);
+  EXPECT_EQ(sweeps[0].served.begin, sweeps[1].served.end);
+}
+
+Workload one_token_each(int batch, int capacity, int heads = 32) {
+  return {.shape = {batch, heads, 8, 1, capacity, 128, 128}, .pass = Pass::forward, .cached = true};
+}
+
+// The bounds are those that sm80/group/dealing.cuh keeps to.
+TEST(GroupWork, HasRoomForTheMostPartsThatAreDealt) {
+  const double shrinking_waves = 1 + std::log(GroupList::kFinest);
+  for (const auto& [batch, waves] : {std::pair{1, 1.0}, {64, shrinking_waves}, {4096, shrinking_waves}}) {
+    const GroupRoom room(one_token_each(batch, 1 << 17));
+    const auto parts = static_cast<i64>(waves * 4 / 3 * room.work.list.resident);
+    EXPECT_GE(room.work.blocks, batch * 8 + parts);
+    EXPECT_GE(room.split_tiles, min<i64>(batch * 8, parts / 2));
+    EXPECT_GE(room.sums, parts * 4);
+  }
+}
+
+TEST(GroupWork, DoesNotGrowWithAVastCapacity) {
+  const GroupRoom usual(one_token_each(64, 1 << 17)), vast(one_token_each(64, kMaxLength));
+  EXPECT_EQ(std::tuple(vast.work.blocks, vast.bytes), std::tuple(usual.work.blocks, usual.bytes));
+  EXPECT_LT(vast.bytes, 4 << 20);
+}
+
+TEST(GroupWork, MergesNothingIfTheCacheHoldsOneTile) {
+  for (const int capacity : {0, 64}) {
+    const GroupRoom room(one_token_each(3, capacity));
+    EXPECT_EQ(std::tuple(room.work.blocks, room.work.merging_blocks, room.sums), std::tuple(3 * 8, 0, 0));
+  }
+}
+
+TEST(GroupWork, LaunchesNothingWithoutRows) {
+  Workload no_queries = one_token_each(3, 4096);
+  no_queries.shape.queries = 0;
+  for (Workload workload : {one_token_each(0, 4096), one_token_each(3, 4096, 0), no_queries}) {
+    for (const bool deterministic : {false, true}) {
+      workload.deterministic = deterministic;
+      const GroupWork work = GroupRoom(workload).work;
+      EXPECT_EQ(std::tuple(work.blocks, work.merging_blocks), std::tuple(0, 0));
+    }
+  }
 }
 
 class StagingTest : public testing::Test {
