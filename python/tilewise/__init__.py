@@ -26,6 +26,7 @@ from tilewise.masks import (
 )
 from tilewise.merging import merge
 from tilewise.plans import Plan, plan
+from tilewise.quantizing import quantize
 from tilewise.tile_counts import TileCounts
 
 __all__ = [
@@ -49,6 +50,7 @@ __all__ = [
     "partition_windows",
     "plan",
     "prefix",
+    "quantize",
     "top_k",
     "tree",
     "window",

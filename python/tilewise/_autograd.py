@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tilewise._operators import SINGLE_TENSORS, Inputs, backward, backward_op, forward, forward_op, present
+from tilewise._precision import DEFAULT_PRECISION
 from tilewise._terms import NO_TERMS
 from tilewise._tracing import is_tracing
 from tilewise.tile_counts import TileCounts
@@ -103,6 +104,10 @@ def _may_need_derivatives(inputs: Inputs) -> bool:
         return False
     if inputs.q.requires_grad or inputs.k.requires_grad or inputs.v.requires_grad:
         return True
+    if inputs.precision is not DEFAULT_PRECISION and any(
+        isinstance(factor, Tensor) and factor.requires_grad for factor in inputs.precision.factors
+    ):
+        return True  # so that it is refused, and not lost
     return inputs.terms is not NO_TERMS and any(term.requires_grad for term in present(inputs.terms.differentiable))
 
 

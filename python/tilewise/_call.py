@@ -13,6 +13,7 @@ from tilewise import _core
 from tilewise._arguments import checks_gpu_indices
 from tilewise._layout import Layout, Shape
 from tilewise._mask import Mask
+from tilewise._precision import DEFAULT_PRECISION, Precision
 from tilewise._terms import NO_TERMS, Terms
 
 
@@ -29,12 +30,14 @@ class Call:
         scale: float | None = None,
         deterministic: bool = False,
         terms: Terms = NO_TERMS,
+        precision: Precision = DEFAULT_PRECISION,
         needs_backward: bool = False,
     ) -> None:
         self.q, self.k, self.v, self.mask, self.layout, self.terms = q, k, v, mask, layout, terms
-        self.needs_backward = needs_backward
+        self.precision, self.needs_backward = precision, needs_backward
         self.deterministic = deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-        self.problem = _core.Problem(q, k, v, mask, layout, scale, deterministic, None if terms is NO_TERMS else terms)
+        unusual = None if terms is NO_TERMS else terms, None if precision is DEFAULT_PRECISION else precision
+        self.problem = _core.Problem(q, k, v, mask, layout, scale, deterministic, *unusual)
         if q.is_cuda and checks_gpu_indices() and (layout.has_tensors or (mask is not None and mask.tensors)):
             _core.HostMask(None if mask is None else mask.to("cpu"), self.shape, layout.on_cpu()).check()
 
@@ -55,12 +58,12 @@ class Outputs(NamedTuple):
     tile_counts: Tensor | None = None
 
     @staticmethod
-    def empty(q: Tensor, v: Tensor, counts_tiles: bool) -> Outputs:
+    def empty(q: Tensor, v: Tensor, precision: Precision, counts_tiles: bool) -> Outputs:
         batch, queries, heads, _ = q.shape
         sums = dtype_of_sums(q.dtype)
         # PyTorch parses separate sizes a microsecond faster than a tuple.
         return Outputs(
-            q.new_empty(batch, queries, heads, v.shape[3]),
+            q.new_empty(batch, queries, heads, v.shape[3], dtype=precision.dtype_of_out(q)),
             q.new_empty(batch, heads, queries, dtype=sums),
             q.new_empty(batch, heads, queries, 2, dtype=sums),
             q.new_empty(4, dtype=torch.int64) if counts_tiles else None,

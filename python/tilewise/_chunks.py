@@ -48,11 +48,12 @@ class Chunks:
         self.token = new(budget.slots, entries)
         self.ranges = new(1, entries, budget.slots, 2, dtype=torch.int32)
         self._first_pairs, self._slots_of_pairs = new(tokens * entries + 1), new(pairs)
+        self._first_chunks = new(sequences + 1)
         arrays = {
             "keys": keys.table,
             "query_origins": query_origins,
             "key_origins": key_origins,
-            "first_chunks": new(sequences + 1),
+            "first_chunks": self._first_chunks,
             "first_pairs": self._first_pairs,
             "places": new(pairs, dtype=torch.int64 if are_wide else torch.int32),
             "first_in_lists": new(lists + 1),
@@ -69,6 +70,11 @@ class Chunks:
         native.chunk_steps(["place_pairs"], sizes, arrays)
         arrays["places"], arrays["order"] = arrays["places"].sort(stable=True)
         native.chunk_steps(["find_lists", "deal_slots", "fill_slots"], sizes, arrays)
+
+    def sequences(self) -> Tensor:
+        """[chunks]: the one that each belongs to. Spare chunks, which have no queries, count towards the last."""
+        chunks = torch.arange(len(self.cu_seqlens[0]) - 1, device=self.token.device)
+        return torch.searchsorted(self._first_chunks[1:-1], chunks, right=True)
 
     def bags(self) -> tuple[Tensor, Tensor, Tensor]:
         """The way back, for `embedding_bag`: the slots of each key, as indices into [slots, entries].

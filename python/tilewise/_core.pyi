@@ -1,9 +1,12 @@
 """The C++ core. It views tensors without owning them, so callers keep them alive."""
 
+from typing import Any
+
 from torch import Tensor
 
 from tilewise._layout import Layout, Shape
 from tilewise._mask import Mask
+from tilewise._precision import Precision
 from tilewise._terms import Terms
 
 _Outputs = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # out, lse, normalizers, tile_counts
@@ -24,6 +27,7 @@ class Problem:
         scale: float | None,
         deterministic: bool,
         terms: Terms | None,
+        precision: Precision | None,
     ) -> None: ...
     @property
     def scale(self) -> float: ...
@@ -54,6 +58,7 @@ def attend(
     layout: tuple[Tensor | None, ...],
     terms: tuple[Tensor | None, ...],
     numbers: tuple[float | None, ...],
+    precision: tuple[Any, Any, Any] | None,
     return_lse: bool,
     deterministic: bool,
     backend: str,

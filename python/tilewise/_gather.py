@@ -15,6 +15,7 @@ from torch.nn.functional import embedding_bag
 from tilewise._call import Call, Gradients, Outputs, Saved, dtype_of_sums
 from tilewise._chunks import Budget, Chunks, Keys
 from tilewise._layout import Layout, Shape, origins, place_keys
+from tilewise._precision import DEFAULT_PRECISION, Factor
 from tilewise._predicates import TOP_K_INTS
 from tilewise._terms import NO_TERMS, Terms
 from tilewise.backends import Backend, native
@@ -174,6 +175,9 @@ class _Gather:
         self._chunks = Chunks(_describe_keys(call, mask), starts[0], starts[1], budget)
         token = self._chunks.token
         self._sources = (0, token) if batch == 1 else (token // keys, token % keys)
+        precision = call.precision
+        if precision is not DEFAULT_PRECISION:
+            precision = precision.with_factors([self._by_chunk(factor) for factor in precision.factors])
         self._call = Call(
             _joined(call.q),
             self._gathered(call.k),
@@ -183,6 +187,7 @@ class _Gather:
             call.problem.scale,
             call.deterministic,
             call.terms if call.terms is NO_TERMS else self._gathered_terms(call, budget),
+            precision,
         )
 
     def forward(self, _: Call, outputs: Outputs) -> None:
@@ -238,6 +243,15 @@ class _Gather:
             most_keys = max(q_offset + queries, k_offset + keys)
             terms = terms._replace(skip_threshold=terms.skip_threshold * budget.least_slots / most_keys)
         return terms
+
+    def _by_chunk(self, factor: Factor) -> Factor:
+        """[B|1, Hkv|1] as [chunks|1, heads of the gathered keys|1]."""
+        if not isinstance(factor, Tensor):
+            return factor
+        if len(factor) != 1:
+            factor = factor[self._chunks.sequences()]
+        entries = self._chunks.token.shape[1]
+        return factor.repeat_interleave(entries // factor.shape[1], dim=1) if 1 < factor.shape[1] < entries else factor
 
     def _gathered(self, x: Tensor) -> Tensor:
         """[B, Sk, heads, D] as [1, slots, heads, D]. Where there are more entries than heads, each has its own copy."""

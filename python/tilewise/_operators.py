@@ -13,6 +13,7 @@ from tilewise._call import Call, Gradients, Outputs, Saved
 from tilewise._gather import gathering
 from tilewise._layout import Layout
 from tilewise._mask import Mask
+from tilewise._precision import DEFAULT_PRECISION, Factor, Precision, by_kind, from_kinds
 from tilewise._terms import NO_TERMS, Terms
 
 
@@ -28,32 +29,44 @@ class Inputs(NamedTuple):
     deterministic: bool
     backend: str
     terms: Terms
+    precision: Precision
 
     def flattened(self) -> tuple[Any, ...]:
         """Single tensors come first, then lists of them, then settings."""
-        q, k, v, mask, layout, scale, deterministic, backend, terms = self
+        q, k, v, mask, layout, scale, deterministic, backend, terms, precision = self
         tensors, program, ints = ([], "", []) if mask is None else (list(mask.tensors), mask.program, list(mask.ints))
-        settings = program, ints, list(layout.offsets), scale, deterministic, backend, *terms.settings
-        return q, k, v, *terms.tensors, *layout[2:], list(layout.cu_seqlens), tensors, *settings
+        factors, numbers = _NO_FACTORS if precision is DEFAULT_PRECISION else by_kind(precision.factors)
+        singles = q, k, v, *terms.tensors, *layout[2:], *factors
+        settings = program, ints, list(layout.offsets), scale, deterministic, backend, precision.out_dtype
+        return *singles, list(layout.cu_seqlens), tensors, *settings, *numbers, *terms.settings
 
     @staticmethod
     def unflattened(flat: Sequence[Any]) -> Inputs:
-        q, k, v, *of_terms, kv_lengths, page_table, kv_indices = flat[:SINGLE_TENSORS]
-        cu_seqlens, tensors, program, ints, offsets, scale, deterministic, backend, *settings = flat[SINGLE_TENSORS:]
+        q, k, v, *of_terms, kv_lengths, page_table, kv_indices = flat[: SINGLE_TENSORS - _FACTORS]
+        factors, rest = flat[SINGLE_TENSORS - _FACTORS : SINGLE_TENSORS], flat[SINGLE_TENSORS:]
+        cu_seqlens, tensors, program, ints, offsets, scale, deterministic, backend, out_dtype, *settings = rest
+        numbers, settings = settings[:_FACTORS], settings[_FACTORS:]
         mask = Mask(program, tuple(tensors), tuple(ints)) if program else None
         layout = Layout(cu_seqlens, offsets, kv_lengths, page_table, kv_indices)
         terms = Terms(*of_terms, *settings)
         if all(tensor is None for tensor in of_terms) and terms.settings == NO_TERMS.settings:
             terms = NO_TERMS
-        return Inputs(q, k, v, mask, layout, scale, deterministic, backend, terms)
+        precision = DEFAULT_PRECISION
+        if out_dtype is not None or any(factor is not None for factor in (*factors, *numbers)):
+            precision = Precision._make((*from_kinds(factors, numbers), out_dtype))
+        return Inputs(q, k, v, mask, layout, scale, deterministic, backend, terms, precision)
 
 
-SINGLE_TENSORS = 12
+SINGLE_TENSORS = 16
+_FACTORS = len(DEFAULT_PRECISION.factors)
+_NO_FACTORS = by_kind(DEFAULT_PRECISION.factors)
 _FLAT_INPUTS = (
     "Tensor q, Tensor k, Tensor v, "
     "Tensor? bias, Tensor? sinks, Tensor? alpha, Tensor? delta, Tensor? alibi_slopes, Tensor? dropout_seed, "
-    "Tensor? kv_lengths, Tensor? page_table, Tensor? kv_indices, Tensor[] cu_seqlens, Tensor[] tensors, "
+    "Tensor? kv_lengths, Tensor? page_table, Tensor? kv_indices, "
+    "Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, Tensor? out_scale, Tensor[] cu_seqlens, Tensor[] tensors, "
     "str program, SymInt[] ints, SymInt[] offsets, float? scale, bool deterministic, str backend, "
+    "ScalarType? out_dtype, float? q_number, float? k_number, float? v_number, float? out_number, "
     "float? softcap, str gate_activation, float? gate_threshold, float? skip_threshold, float dropout"
 )
 
@@ -63,17 +76,23 @@ def stored(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
+def stored_factors(factors: Sequence[Factor]) -> list[Factor]:
+    return [stored(x) if isinstance(x, Tensor) else x for x in factors]
+
+
 def _call(inputs: Inputs, needs_backward: bool) -> Call:
-    q, k, v, mask, layout, scale, deterministic, _, terms = inputs
+    q, k, v, mask, layout, scale, deterministic, _, terms, precision = inputs
     if terms is not NO_TERMS:
         terms = Terms._make((*[x if x is None else stored(x) for x in terms.tensors], *terms.settings))
-    return Call(stored(q), stored(k), stored(v), mask, layout, scale, deterministic, terms, needs_backward)
+    if precision is not DEFAULT_PRECISION:
+        precision = precision.with_factors(stored_factors(precision.factors))
+    return Call(stored(q), stored(k), stored(v), mask, layout, scale, deterministic, terms, precision, needs_backward)
 
 
 def forward(counts_tiles: bool, needs_backward: bool, inputs: Inputs) -> Outputs:
     call = _call(inputs, needs_backward)
     chosen = gathering(backends.choose(inputs.backend, call), call)
-    outputs = Outputs.empty(call.q, call.v, counts_tiles)
+    outputs = Outputs.empty(call.q, call.v, call.precision, counts_tiles)
     chosen.forward(call, outputs)
     return outputs
 
@@ -105,10 +124,9 @@ def forward_op(counts_tiles: bool, needs_backward: bool, *flat: Any) -> list[Ten
 
 
 @forward_op.register_fake
-def _forward_shapes(
-    counts_tiles: bool, needs_backward: bool, q: Tensor, k: Tensor, v: Tensor, *_: object
-) -> list[Tensor]:
-    return present(Outputs.empty(q, v, counts_tiles))
+def _forward_shapes(counts_tiles: bool, needs_backward: bool, *flat: Any) -> list[Tensor]:
+    inputs = Inputs.unflattened(flat)
+    return present(Outputs.empty(inputs.q, inputs.v, inputs.precision, counts_tiles))
 
 
 @torch.library.custom_op(

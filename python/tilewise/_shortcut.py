@@ -3,6 +3,8 @@
 The shortcut reports nothing: it declines whatever is unusual or wrong, and the general route serves or explains that.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -20,6 +22,7 @@ def attend_directly(
     layout: tuple[Tensor | None, ...],
     terms: tuple[Tensor | None, ...],
     numbers: tuple[float | None, ...],
+    precision: tuple[Any, Any, Any] | None,
     return_lse: bool,
     deterministic: bool,
     backend: str,
@@ -30,11 +33,19 @@ def attend_directly(
         layout: cu_seqlens_q, kv_lengths, page_table and kv_indices.
         terms: bias, alibi_slopes and sinks.
         numbers: scale, softcap and skip_threshold.
+        precision: descale, out_dtype and out_scale, or None if they all are.
     """
     if not (type(q) is type(k) is type(v) is Tensor and type(return_lse) is type(deterministic) is bool):
         return None
     if type(backend) is not str or forward_ad._current_level >= 0:
         return None
+    if precision is not None:
+        descale, _, out_scale = precision
+        if descale is not None and type(descale) not in (tuple, list):
+            return None
+        for factor in (*(descale or ()), out_scale):
+            if type(factor) is not float and isinstance(factor, Tensor) and (factor.requires_grad or factor.is_neg()):
+                return None
     tracks_gradients = torch.is_grad_enabled()
     for tensor in (q, k, v, *terms):
         if tensor is not None and (
@@ -46,4 +57,6 @@ def attend_directly(
         return None
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     stream, threads = resources(q)
-    return _core.attend(q, k, v, mask, layout, terms, numbers, return_lse, deterministic, backend, stream, threads)
+    return _core.attend(
+        q, k, v, mask, layout, terms, numbers, precision, return_lse, deterministic, backend, stream, threads
+    )

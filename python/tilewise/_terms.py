@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from tilewise._arguments import require_int, require_number, require_tensor, wrong_type
 from tilewise._layout import Layout
+from tilewise._precision import FLOAT8
 
 
 class Gate(NamedTuple):
@@ -88,7 +89,17 @@ def require_terms(
         skip_threshold=_number_or_none("skip_threshold", skip_threshold),
         dropout=probability,
     )
-    return terms if gate is None else _with_gate(terms, gate, layout)
+    if gate is not None:
+        terms = _with_gate(terms, gate, layout)
+    return Terms._make((*map(_widened, terms.tensors), *terms.settings)) if q.dtype in FLOAT8 else terms
+
+
+def _widened(term: Tensor | None) -> Tensor | None:
+    """Kernels read no term in float8. Bfloat16 holds every such value, and an expanded axis stays a view."""
+    if term is None or term.dtype not in FLOAT8:
+        return term
+    distinct = term[tuple([slice(None if stride else 1) for stride in term.stride()])]
+    return distinct.to(torch.bfloat16).expand(term.shape)
 
 
 def _number_or_none(name: str, value: object) -> float | None:

@@ -13,6 +13,7 @@ from tilewise._call import dtype_of_sums
 from tilewise._layout import Layout, Shape, require_layout, require_tokens
 from tilewise._mask import Deferred, MaskLike, require_mask
 from tilewise._operators import Inputs, present
+from tilewise._precision import Descale, Factor, Precision, require_precision
 from tilewise._shortcut import attend_directly
 from tilewise._terms import Gate, require_terms
 from tilewise._tracing import is_tracing
@@ -42,6 +43,9 @@ def attention(
     kv_indices: Tensor | None = ...,
     q_offset: int | None = ...,
     k_offset: int | None = ...,
+    descale: Descale = ...,
+    out_dtype: torch.dtype | None = ...,
+    out_scale: Factor = ...,
     tile_counts: TileCounts | None = ...,
     return_lse: Literal[False] = ...,
     deterministic: bool = ...,
@@ -72,6 +76,9 @@ def attention(
     kv_indices: Tensor | None = ...,
     q_offset: int | None = ...,
     k_offset: int | None = ...,
+    descale: Descale = ...,
+    out_dtype: torch.dtype | None = ...,
+    out_scale: Factor = ...,
     tile_counts: TileCounts | None = ...,
     return_lse: Literal[True],
     deterministic: bool = ...,
@@ -101,6 +108,9 @@ def attention(
     kv_indices: Tensor | None = None,
     q_offset: int | None = None,
     k_offset: int | None = None,
+    descale: Descale = None,
+    out_dtype: torch.dtype | None = None,
+    out_scale: Factor = None,
     tile_counts: TileCounts | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
@@ -113,7 +123,16 @@ def attention(
         s = scale * (q_i . k_j + g(alpha_i * delta_j))
         s = softcap * tanh(s / softcap) + bias_ij - alibi_slope * |d|
 
-    A term's tensors are float32 or of q's dtype. Gradients flow to the bias, the sinks and the gate.
+    A term's tensors are float32 or of q's dtype; beside float8 q, also bfloat16 or float16. Gradients flow to the bias,
+    the sinks and the gate.
+
+    Sums are float32, and the output is rounded once. A call with float8 has no backward pass.
+
+        q, k, v                             out_dtype, the default first
+        float32                             float32
+        bfloat16 or float16                 the same, float32
+        float8_e4m3fn or float8_e5m2        bfloat16, float16, float32, the same float8
+        q of 16 bits; k, v of one float8    q's, float32
 
     Args:
         q: [B, Sq, H, D].
@@ -142,6 +161,10 @@ def attention(
             outside [0, Sk) means none.
         q_offset, k_offset: where q and k start in the longer sequence that they are slices of; one alone leaves the
             other 0. Masks keep that sequence's size and positions, and d = i - j.
+        descale: (q, k, v), for a call with float8: a real value is the stored one times this. Each is None for 1, a
+            finite number, or float32 [B|1, Hkv|1] with a row for each sequence.
+        out_dtype: from the table above.
+        out_scale: like an entry of `descale`, for float8 output, which is out / out_scale and saturates.
         tile_counts: a `TileCounts`, to which the forward pass adds what the two thresholds skipped.
         return_lse: also return the natural log of each row's sum, float32 [B, H, Sq]. Gradients flow through it.
         deterministic: gradients have the same bits in every run, and a sequence's output does not depend on its batch.
@@ -159,7 +182,8 @@ def attention(
     ):
         cache = cu_seqlens_q, kv_lengths, page_table, kv_indices
         tensors, numbers = (bias, alibi_slopes, sinks), (scale, softcap, skip_threshold)
-        result = attend_directly(q, k, v, mask, cache, tensors, numbers, return_lse, deterministic, backend)
+        precision = None if descale is out_dtype is out_scale is None else (descale, out_dtype, out_scale)
+        result = attend_directly(q, k, v, mask, cache, tensors, numbers, precision, return_lse, deterministic, backend)
         if result is not None:
             return result
 
@@ -168,7 +192,8 @@ def attention(
         raise wrong_type("tile_counts", tile_counts, "a tw.TileCounts() or None")
     layout = require_layout(cu_seqlens_q, cu_seqlens_k, q_offset, k_offset, kv_lengths, page_table, kv_indices)
     terms = bias, softcap, alibi_slopes, sinks, gate, skip_threshold, dropout, dropout_seed
-    inputs = _require_inputs(q, k, v, mask, layout, scale, terms, deterministic, backend)
+    checked = require_precision(descale, out_dtype, out_scale)
+    inputs = _require_inputs(q, k, v, mask, layout, scale, terms, checked, deterministic, backend)
     out, lse = attend(inputs, tile_counts)
     if inputs.layout.cu_seqlens:
         return (out.squeeze(0), lse.squeeze(0)) if return_lse else out.squeeze(0)
@@ -201,6 +226,9 @@ def attention_backward(
     kv_indices: Tensor | None = None,
     q_offset: int | None = None,
     k_offset: int | None = None,
+    descale: Descale = None,
+    out_dtype: torch.dtype | None = None,
+    out_scale: Factor = None,
     deterministic: bool = False,
     backend: str = "auto",
 ) -> tuple[Tensor, ...]:
@@ -210,7 +238,8 @@ def attention_backward(
     `dropout_seed` that the forward call was given.
 
     `out` and `lse` may be merged over more keys than k holds, as in ring attention: dk and dv are then those of these
-    keys, and dq is their share of the sum. `d_out` is like out, and `d_lse`, if any, like lse.
+    keys, and dq is their share of the sum. `d_out` is like out, and `d_lse`, if any, like lse. With
+    `out_dtype=torch.float32`, out and d_out are float32, and the gradients keep the dtypes of their tensors.
 
     Weights are rebuilt from lse, so one float32 leaves them a relative error of about |lse| * 1e-7. Where |lse| is in
     the millions, a row's gradients stay finite but mean nothing, and fade to zero. Autograd has no such limit: it
@@ -218,13 +247,14 @@ def attention_backward(
     """
     layout = require_layout(cu_seqlens_q, cu_seqlens_k, q_offset, k_offset, kv_lengths, page_table, kv_indices)
     terms = bias, softcap, alibi_slopes, sinks, gate, skip_threshold, dropout, dropout_seed
-    inputs = _require_inputs(q, k, v, mask, layout, scale, terms, deterministic, backend)
+    checked = require_precision(descale, out_dtype, out_scale)
+    inputs = _require_inputs(q, k, v, mask, layout, scale, terms, checked, deterministic, backend)
     if dropout and dropout_seed is None:
         raise ValueError("dropout_seed is None; expected the seed that was also passed to the forward call")
     *batch, queries, heads, _ = q.shape
 
     def like_out(name: str, value: object) -> Tensor:
-        tensor = require_like(name, value, (*batch, queries, heads, v.shape[-1]), q.dtype, q.device)
+        tensor = require_like(name, value, (*batch, queries, heads, v.shape[-1]), checked.dtype_of_out(q), q.device)
         return tensor if batch else tensor.unsqueeze(0)
 
     def like_lse(name: str, value: object) -> Tensor:
@@ -246,6 +276,7 @@ def _require_inputs(
     layout: Layout,
     scale: float | None,
     terms: tuple[object, ...],
+    precision: Precision,
     deterministic: bool,
     backend: str,
 ) -> Inputs:
@@ -265,4 +296,4 @@ def _require_inputs(
             layout, mask = Layout(*layout[:4], listed[0]), listed[1]
     if mask is not None and (mask._pins or isinstance(mask, Deferred)):
         mask = mask._evaluated(Shape.of(q, k, layout), layout, q.device)
-    return Inputs(q, k, v, mask, layout, scale, deterministic, backend, require_terms(q, layout, *terms))
+    return Inputs(q, k, v, mask, layout, scale, deterministic, backend, require_terms(q, layout, *terms), precision)

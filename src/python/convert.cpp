@@ -28,7 +28,7 @@ const Attributes& attributes() {
   return names;
 }
 
-constexpr int kDTypes = static_cast<int>(DType::int64) + 1;
+constexpr int kDTypes = static_cast<int>(DType::float8_e5m2) + 1;
 
 // PyTorch's dtypes are singletons that live as long as the interpreter.
 nb::handle torch_dtype(DType dtype) {
@@ -36,14 +36,6 @@ nb::handle torch_dtype(DType dtype) {
   nb::handle& found = known.at(static_cast<int>(dtype));
   if (!found.is_valid()) found = nb::module_::import_("torch").attr(concat(dtype).c_str());
   return found;
-}
-
-DType to_dtype(std::string_view name, nb::handle dtype) {
-  for (int i = 0; i < kDTypes; ++i) {
-    if (const auto candidate = static_cast<DType>(i); torch_dtype(candidate).is(dtype)) return candidate;
-  }
-  throw TypeError(concat(name, " has dtype ", nb::str(dtype).c_str(),
-                         "; expected float32, bfloat16, float16 or float64 for values, bool or integers for masks"));
 }
 
 Device to_device(nb::handle tensor) {
@@ -149,6 +141,15 @@ class MaskReader {
 
 }  // namespace
 
+DType to_dtype(std::string_view name, nb::handle dtype) {
+  for (int i = 0; i < kDTypes; ++i) {
+    if (const auto candidate = static_cast<DType>(i); torch_dtype(candidate).is(dtype)) return candidate;
+  }
+  throw TypeError(concat(name, " has dtype ", nb::str(dtype).c_str(),
+                         "; expected float32, bfloat16, float16, float8_e4m3fn, float8_e5m2 or float64 for values, "
+                         "bool or integers for masks"));
+}
+
 Tensor to_tensor(std::string_view name, nb::handle tensor) {
   if (const auto view = view_by_dlpack(tensor)) return *view;
   const Attributes& names = attributes();
@@ -236,6 +237,22 @@ ScoreTerms to_terms(nb::handle terms) {
   }
   if (const auto seed = tensor("dropout_seed")) result.dropout = {nb::cast<double>(terms.attr("dropout")), *seed};
   return result;
+}
+
+std::optional<Factor> to_factor(std::string_view name, nb::handle factor) {
+  if (factor.is_none()) return std::nullopt;
+  if (nb::isinstance<nb::float_>(factor)) return nb::cast<double>(factor);
+  return to_tensor(name, factor);
+}
+
+Precision to_precision(nb::handle precision) {
+  if (precision.is_none()) return {};
+  const nb::object out_dtype = precision[4];
+  return {.out_dtype = out_dtype.is_none() ? std::nullopt : std::optional(to_dtype("out_dtype", out_dtype)),
+          .q_descale = to_factor("descale: q", precision[0]),
+          .k_descale = to_factor("descale: k", precision[1]),
+          .v_descale = to_factor("descale: v", precision[2]),
+          .out_scale = to_factor("out_scale", precision[3])};
 }
 
 Mask to_mask(nb::handle mask, const Extent& extent) {

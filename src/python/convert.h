@@ -13,6 +13,7 @@
 namespace tilewise::python {
 
 // `name` is the argument's, for errors.
+DType to_dtype(std::string_view name, nanobind::handle dtype);
 Tensor to_tensor(std::string_view name, nanobind::handle tensor);
 std::optional<Tensor> to_optional_tensor(std::string_view name, nanobind::handle tensor);
 
@@ -25,6 +26,10 @@ Shape to_shape(nanobind::handle shape);
 
 // From tilewise._terms' Terms, or None for none.
 ScoreTerms to_terms(nanobind::handle terms);
+
+// From tilewise._precision's Factor and Precision, or None for none.
+std::optional<Factor> to_factor(std::string_view name, nanobind::handle factor);
+Precision to_precision(nanobind::handle precision);
 
 // From a tilewise.Mask, or None for no mask, for a call of this extent, or with these inputs.
 Mask to_mask(nanobind::handle mask, const Extent& extent);

@@ -36,15 +36,19 @@ Producer find_producer() {
 
 std::optional<DType> dtype_named_by(nb::dlpack::dtype given) {
   using enum nb::dlpack::dtype_code;
+  // Older versions of nanobind have no names for these.
+  constexpr auto kE4m3 = static_cast<nb::dlpack::dtype_code>(10);
+  constexpr auto kE5m2 = static_cast<nb::dlpack::dtype_code>(12);
   struct Name {
     nb::dlpack::dtype_code code;
     int bits;
     DType dtype;
   };
-  static constexpr Name kNames[] = {{Bfloat, 16, DType::bfloat16}, {Float, 16, DType::float16},
-                                    {Float, 32, DType::float32},   {Float, 64, DType::float64},
-                                    {Int, 32, DType::int32},       {Int, 64, DType::int64},
-                                    {UInt, 8, DType::uint8},       {Bool, 8, DType::boolean}};
+  static constexpr Name kNames[] = {{Bfloat, 16, DType::bfloat16},    {Float, 16, DType::float16},
+                                    {Float, 32, DType::float32},      {Float, 64, DType::float64},
+                                    {Int, 32, DType::int32},          {Int, 64, DType::int64},
+                                    {UInt, 8, DType::uint8},          {Bool, 8, DType::boolean},
+                                    {kE4m3, 8, DType::float8_e4m3fn}, {kE5m2, 8, DType::float8_e5m2}};
   for (const auto [code, bits, dtype] : kNames) {
     if (given.code == static_cast<std::uint8_t>(code) && given.bits == bits && given.lanes == 1) return dtype;
   }

@@ -39,10 +39,13 @@ Gradients to_gradients(const nb::tuple& gradients) {
 }
 
 void make_problem(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::handle mask, const nb::tuple& layout,
-                  std::optional<double> scale, bool deterministic, nb::handle terms) {
+                  std::optional<double> scale, bool deterministic, nb::handle terms, nb::handle precision) {
   const std::array inputs{to_tensor("q", q), to_tensor("k", k), to_tensor("v", v)};
-  Options options{
-      .scale = scale, .layout = to_layout(layout), .deterministic = deterministic, .terms = to_terms(terms)};
+  Options options{.scale = scale,
+                  .layout = to_layout(layout),
+                  .deterministic = deterministic,
+                  .terms = to_terms(terms),
+                  .precision = to_precision(precision)};
   options.mask = to_mask(mask, inputs[0], inputs[1], options.layout);
   new (self) Problem{inputs[0], inputs[1], inputs[2], std::move(options)};
 }
@@ -154,7 +157,8 @@ void define(nb::module_& module) {
 
   nb::class_<Problem>(module, "Problem")
       .def("__init__", make_problem, nb::arg("q"), nb::arg("k"), nb::arg("v"), nb::arg("mask").none(),
-           nb::arg("layout"), nb::arg("scale").none(), nb::arg("deterministic"), nb::arg("terms").none())
+           nb::arg("layout"), nb::arg("scale").none(), nb::arg("deterministic"), nb::arg("terms").none(),
+           nb::arg("precision").none())
       .def_prop_ro("scale", &Problem::scale)
       .def_prop_ro("keys", [](const Problem& problem) { return problem.shape().keys; })
       .def("refusal", [](const Problem& problem) { return refusal(problem); })

@@ -31,6 +31,26 @@ std::optional<double> number_or_none(nb::handle number) {
   return nb::cast<double>(number);
 }
 
+std::optional<Factor> factor_or_none(nb::handle factor) {
+  if (factor.is_none()) return std::nullopt;
+  if (const auto view = view_by_dlpack(factor)) return *view;
+  return number_or_none(factor);
+}
+
+Precision plain_precision(nb::handle given) {
+  if (given.is_none()) return {};
+  const auto arguments = nb::borrow<nb::tuple>(given);
+  Precision precision{.out_scale = factor_or_none(arguments[2])};
+  if (const nb::handle dtype = arguments[1]; !dtype.is_none()) precision.out_dtype = to_dtype("out_dtype", dtype);
+  if (const nb::handle descale = arguments[0]; !descale.is_none()) {
+    if (nb::len(descale) != 3) throw ValueError("descale has three entries");
+    precision.q_descale = factor_or_none(descale[0]);
+    precision.k_descale = factor_or_none(descale[1]);
+    precision.v_descale = factor_or_none(descale[2]);
+  }
+  return precision;
+}
+
 Tensor as_one_entry(Tensor packed) {
   if (packed.rank != 3) throw ValueError("packed queries have three dims");
   std::ranges::rotate(packed.shape, packed.shape.end() - 1);
@@ -44,7 +64,7 @@ Tensor as_one_entry(Tensor packed) {
 // Whatever is wrong, the general route words it.
 std::optional<Problem> problem_if_plain(nb::handle q, nb::handle k, nb::handle v, nb::handle mask,
                                         const nb::tuple& layout, const nb::tuple& terms, const nb::tuple& numbers,
-                                        bool deterministic) try {
+                                        nb::handle precision, bool deterministic) try {
   Options options{.scale = number_or_none(numbers[0]),
                   .layout = {.indices = plain_or_none(layout[3])},
                   .deterministic = deterministic,
@@ -52,7 +72,8 @@ std::optional<Problem> problem_if_plain(nb::handle q, nb::handle k, nb::handle v
                             .softcap = number_or_none(numbers[1]),
                             .alibi_slopes = plain_or_none(terms[1]),
                             .sinks = plain_or_none(terms[2]),
-                            .skip_threshold = number_or_none(numbers[2])}};
+                            .skip_threshold = number_or_none(numbers[2])},
+                  .precision = plain_precision(precision)};
   const Cache cache{plain_or_none(layout[1]), plain_or_none(layout[2]), plain_or_none(layout[0])};
   if (cache.lengths || cache.page_table) options.layout.cache = cache;
   if (cache.cu_seqlens_q && !options.layout.cache) return std::nullopt;
@@ -70,25 +91,28 @@ bool asks_for_kernels_of(Device device, std::string_view backend) {
 }
 
 nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, const nb::tuple& layout,
-                  const nb::tuple& terms, const nb::tuple& numbers, bool returns_lse, bool deterministic,
-                  std::string_view backend, std::uintptr_t stream, int threads) {
+                  const nb::tuple& terms, const nb::tuple& numbers, nb::handle precision, bool returns_lse,
+                  bool deterministic, std::string_view backend, std::uintptr_t stream, int threads) {
   if (const std::string_view checks = setting("TILEWISE_CHECK"); !checks.empty() && checks != "0") return nb::none();
-  const std::optional<Problem> problem = problem_if_plain(q, k, v, mask, layout, terms, numbers, deterministic);
+  const std::optional<Problem> problem =
+      problem_if_plain(q, k, v, mask, layout, terms, numbers, precision, deterministic);
   if (!problem || !asks_for_kernels_of(problem->device(), backend) || refusal(*problem)) return nb::none();
 
   const Shape& shape = problem->shape();
   Outputs outputs{
-      Tensor::contiguous(nullptr, problem->dtype(), {shape.batch, shape.queries, shape.heads, shape.value_dim},
+      Tensor::contiguous(nullptr, problem->out_dtype(), {shape.batch, shape.queries, shape.heads, shape.value_dim},
                          problem->device()),
       Tensor::contiguous(nullptr, DType::float32, {shape.batch, shape.heads, shape.queries}, problem->device())};
-  const auto allocate = [&](Tensor& view, std::optional<DType> dtype) {
+  const auto allocate = [&](Tensor& view) {
+    // Naming the dtype costs time.
+    const auto dtype = view.dtype == problem->dtype() ? std::nullopt : std::optional(view.dtype);
     const bool lacks_batch = problem->layout().cu_seqlens_q() != nullptr;
     nb::object tensor = new_empty(q, std::span(view.shape).first(view.rank).subspan(lacks_batch ? 1 : 0), dtype);
     view.data = to_tensor("a result", tensor).data;
     return tensor;
   };
-  const nb::object out = allocate(outputs.out, std::nullopt);
-  const nb::object lse = returns_lse ? allocate(outputs.lse, DType::float32) : nb::none();
+  const nb::object out = allocate(outputs.out);
+  const nb::object lse = returns_lse ? allocate(outputs.lse) : nb::none();
 
   // An lse that nobody wants follows the workspace, which saves an allocation.
   const std::size_t bytes = forward_workspace_bytes(*problem, outputs, threads);
@@ -102,8 +126,8 @@ nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, con
 
 void define_shortcut(nb::module_& module) {
   using namespace nb::literals;
-  module.def("attend", attend, "q"_a, "k"_a, "v"_a, "mask"_a.none(), "layout"_a, "terms"_a, "numbers"_a, "return_lse"_a,
-             "deterministic"_a, "backend"_a, "stream"_a, "threads"_a);
+  module.def("attend", attend, "q"_a, "k"_a, "v"_a, "mask"_a.none(), "layout"_a, "terms"_a, "numbers"_a,
+             "precision"_a.none(), "return_lse"_a, "deterministic"_a, "backend"_a, "stream"_a, "threads"_a);
 }
 
 }  // namespace tilewise::python

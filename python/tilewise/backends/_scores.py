@@ -8,6 +8,7 @@ from torch import Tensor
 from tilewise import _predicates
 from tilewise._call import Call, Gradients, dtype_of_sums
 from tilewise._layout import Span
+from tilewise._precision import Factor
 from tilewise.backends import _dropout
 
 
@@ -44,6 +45,8 @@ class Scores:
         if call.layout.kv_indices is not None:
             self.hidden = self.hidden | ~self._listed(call.layout.kv_indices)
         products = self.q @ self.k.mT
+        if call.precision.q_descale is not None or call.precision.k_descale is not None:
+            products *= self.factor(call.precision.q_descale) * self.factor(call.precision.k_descale)
         self.values = (
             self._with_terms(products) if _changes_scores(call) else products * math.copysign(1, call.problem.scale)
         )
@@ -60,6 +63,12 @@ class Scores:
     def to_keys(self, gradient: Tensor) -> Tensor:
         """The adjoint of `of_keys`."""
         return _sum_heads(gradient, self._call.k.shape[2]).transpose(1, 2)
+
+    def factor(self, given: Factor) -> Tensor | float:
+        """The span's part of a descale or an out_scale."""
+        if isinstance(given, Tensor):
+            return self._by_head(self._span.entries(given))[..., None, None]
+        return 1 if given is None else given
 
     def exponents(self, pivot: Tensor) -> Tensor:
         """Each logit less its row's pivot, and -inf where hidden."""
@@ -95,8 +104,8 @@ class Scores:
         """[pages, page_size, Hkv, D] as [1, keys, Hkv, D], with zeros for a key that has no page."""
         pages = self._span.entries(table)[:, self._j // x.shape[1]].long()
         exists = (pages >= 0) & (pages < len(x))
-        rows = x.new_zeros(*pages.shape, *x.shape[2:])
-        rows[exists] = x[pages[exists], (self._j % x.shape[1])[None][exists]]
+        rows = x.new_zeros(*pages.shape, *x.shape[2:], dtype=self._dtype)
+        rows[exists] = x[pages[exists], (self._j % x.shape[1])[None][exists]].to(self._dtype)
         return rows
 
     def _listed(self, indices: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewise._call import Call, Gradients, Outputs, Saved
 from tilewise._layout import Span
+from tilewise._precision import FLOAT8, rounded
 from tilewise.backends._scores import Scores, pivot_factor
 
 
@@ -32,7 +33,8 @@ def _forward(call: Call, span: Span, outputs: Outputs) -> None:
         sinks = call.terms.sinks[:, None].to(lse.dtype)
         lse, remainder = lse.logaddexp(sinks), remainder.logaddexp(sinks - pivot_logit)
     out = (_weights(exponents, remainder[..., None]) * scores.dropout_factors()) @ scores.of_keys(call.v)
-    span.entries(outputs.out)[:, span.queries] = out.transpose(1, 2)
+    out = out * scores.factor(call.precision.v_descale) / scores.factor(call.precision.out_scale)
+    span.entries(outputs.out)[:, span.queries] = rounded(out, outputs.out.dtype).transpose(1, 2)
     span.entries(outputs.lse)[:, :, span.queries] = lse
     span.entries(outputs.normalizers)[:, :, span.queries] = torch.stack([pivot, remainder], dim=-1)
 
@@ -64,7 +66,9 @@ class ReferenceBackend:
         return True
 
     def refusal(self, call: Call) -> str | None:
-        is_forward_only = call.layout.page_table is not None or len(call.layout.cu_seqlens) == 1
+        is_forward_only = (
+            call.layout.page_table is not None or len(call.layout.cu_seqlens) == 1 or call.k.dtype in FLOAT8
+        )
         return call.problem.backward_refusal() if call.needs_backward and is_forward_only else None
 
     def forward(self, call: Call, outputs: Outputs) -> None:
