@@ -13,7 +13,7 @@ from tilewise import _core
 from tilewise._arguments import checks_gpu_indices
 from tilewise._layout import Layout, Shape
 from tilewise._mask import Mask
-from tilewise._precision import DEFAULT_PRECISION, Precision
+from tilewise._precision import DEFAULT_PRECISION, Precision, check_values
 from tilewise._terms import NO_TERMS, Terms
 
 
@@ -40,6 +40,10 @@ class Call:
         self.problem = _core.Problem(q, k, v, mask, layout, scale, deterministic, *unusual)
         if q.is_cuda and checks_gpu_indices() and (layout.has_tensors or (mask is not None and mask.tensors)):
             _core.HostMask(None if mask is None else mask.to("cpu"), self.shape, layout.on_cpu()).check()
+        if precision is not DEFAULT_PRECISION and q.is_cuda:
+            for owner, descale in zip("qkv", precision.factors, strict=False):
+                check_values(f"descale: {owner}", descale, divides=False)
+            check_values("out_scale", precision.out_scale, divides=True)
 
     @property
     def shape(self) -> Shape:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tilewise._layout import Layout, Shape
 from tilewise._mask import Mask
-from tilewise._precision import Precision
+from tilewise._precision import Factor, Precision
 from tilewise._terms import Terms
 
 _Outputs = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # out, lse, normalizers, tile_counts
@@ -69,10 +69,22 @@ def attend(
     """See _shortcut.py."""
 
 def append_kv(
-    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, layout: Layout, stream: int, threads: int, /
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: Layout,
+    k_descale: Factor,
+    v_descale: Factor,
+    stream: int,
+    threads: int,
+    /,
 ) -> None: ...
 def check_append(k_cache: Tensor, k: Tensor, layout: Layout, /) -> None:
     """That each new token has a slot. The layout is on the CPU; of the other two only the shapes matter."""
+
+def check_factor_values(name: str, factor: Tensor, divides: bool, /) -> None:
+    """That each is finite and, if it divides, not 0. The tensor is on the CPU."""
 
 def find_evictions(k: int, arrays: dict[str, Tensor], stream: int, threads: int, /) -> None: ...
 def chunk_steps(

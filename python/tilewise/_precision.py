@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewise._arguments import require_number, require_tensor, wrong_type
+from tilewise import _core
+from tilewise._arguments import checks_gpu_indices, require_number, require_tensor, wrong_type
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -39,9 +40,8 @@ DEFAULT_PRECISION = Precision()
 
 def by_kind(factors: Sequence[Factor]) -> tuple[list[Tensor | None], list[float | None]]:
     """The tensors and the numbers, with None in each other's places: an operator's parameter has one type."""
-    return [x if isinstance(x, Tensor) else None for x in factors], [
-        None if isinstance(x, Tensor) else x for x in factors
-    ]
+    tensors = [x if isinstance(x, Tensor) else None for x in factors]
+    return tensors, [None if isinstance(x, Tensor) else x for x in factors]
 
 
 def from_kinds(tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Factor]:
@@ -75,6 +75,12 @@ def require_factor(name: str, value: object) -> Factor:
     if isinstance(value, Tensor):
         return require_tensor(name, value)
     return require_number(name, value, "None, a number or a float32 tensor [B|1, Hkv|1]")
+
+
+def check_values(name: str, factor: Factor, *, divides: bool) -> None:
+    """Those of a tensor on the CPU or, under TILEWISE_CHECK=1, on a GPU."""
+    if isinstance(factor, Tensor) and (factor.is_cpu or (factor.is_cuda and checks_gpu_indices())):
+        _core.check_factor_values(name, factor.cpu(), divides)
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,7 @@
 """Writing new keys and values to a cache."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -7,7 +9,8 @@ from torch.autograd import forward_ad
 from tilewise import _core
 from tilewise._arguments import checks_gpu_indices, require_tensor
 from tilewise._layout import Layout, require_page_table
-from tilewise._operators import stored
+from tilewise._operators import stored, stored_factors
+from tilewise._precision import Descale, Factor, by_kind, check_values, from_kinds, require_descale, rounded
 from tilewise._tracing import is_tracing
 from tilewise.backends.native import resources
 
@@ -20,6 +23,7 @@ def append_kv(
     kv_lengths: Tensor,
     page_table: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    descale: Descale = None,
 ) -> None:
     """Writes each sequence's new tokens in place, from slot `kv_lengths[b]` on. The lengths are left unchanged.
 
@@ -33,6 +37,8 @@ def append_kv(
         kv_lengths: integers [B], the tokens that each sequence had before these.
         page_table: integers [B, max_pages].
         cu_seqlens: integers [B + 1], where each sequence's new tokens start and the last one's end.
+        descale: (k, v), which float8 caches need for tokens of float32, bfloat16 or float16. They store x / descale,
+            rounded to nearest even and saturated. Each is a number other than 0, or float32 [B|1, Hkv|1].
     """
     for name, tensor in (("k_cache", k_cache), ("v_cache", v_cache), ("k", k), ("v", v)):
         _require_constant(name, require_tensor(name, tensor))
@@ -42,12 +48,22 @@ def append_kv(
     if cu_seqlens is not None:
         require_tensor("cu_seqlens", cu_seqlens)
         k, v = _as_one_entry("k", k), _as_one_entry("v", v)
+    descales = (None, None) if descale is None else _require_descales(descale)
     if is_tracing():
-        _append_op(k_cache, v_cache, k, v, kv_lengths, page_table, cu_seqlens)
+        tensors, numbers = by_kind(descales)
+        _append_op(k_cache, v_cache, k, v, kv_lengths, page_table, cu_seqlens, *tensors, *numbers)
     else:
-        _append(k_cache, v_cache, k, v, kv_lengths, page_table, cu_seqlens)
+        _append(k_cache, v_cache, k, v, kv_lengths, page_table, cu_seqlens, *descales)
         # Autograd then objects if it has saved either for a backward pass.
         torch.autograd.graph.increment_version((k_cache, v_cache))
+
+
+def _require_descales(descale: object) -> list[Factor]:
+    descales = require_descale(descale, "kv")
+    for owner, factor in zip("kv", descales, strict=True):
+        if isinstance(factor, Tensor):
+            _require_constant(f"descale: {owner}", factor)
+    return descales
 
 
 def _require_constant(name: str, tensor: Tensor) -> None:
@@ -73,20 +89,28 @@ def _append(
     kv_lengths: Tensor,
     page_table: Tensor | None,
     cu_seqlens: Tensor | None,
+    k_descale: Factor,
+    v_descale: Factor,
 ) -> None:
     layout = Layout(() if cu_seqlens is None else (cu_seqlens,), (), kv_lengths, page_table)
     if k_cache.is_neg() or v_cache.is_neg():
         raise ValueError("k_cache or v_cache is a negated view, such as z.conj().imag; expected ordinary tensors")
     if k_cache.is_cuda and checks_gpu_indices():
         _core.check_append(k_cache, k, layout.on_cpu())
+        check_values("descale: k", k_descale, divides=True)
+        check_values("descale: v", v_descale, divides=True)
+    if k_descale is not None or v_descale is not None:
+        k_descale, v_descale = stored_factors((k_descale, v_descale))
     try:
-        _core.append_kv(k_cache, v_cache, stored(k), stored(v), layout, *resources(k_cache))
+        _core.append_kv(k_cache, v_cache, stored(k), stored(v), layout, k_descale, v_descale, *resources(k_cache))
     except _core.UnsupportedError:  # the device has no kernels, but the shapes have been checked
         if not k_cache.is_meta:
-            _append_by_indexing(k_cache, v_cache, k, v, layout.on_cpu())
+            _append_by_indexing(k_cache, v_cache, k, v, layout.on_cpu(), k_descale, v_descale)
 
 
-def _append_by_indexing(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, layout: Layout) -> None:
+def _append_by_indexing(
+    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, layout: Layout, k_descale: Factor, v_descale: Factor
+) -> None:
     """The layout is on the CPU."""
     _core.check_append(k_cache, k, layout)
     assert layout.kv_lengths is not None
@@ -100,7 +124,17 @@ def _append_by_indexing(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, 
             if table is None
             else (table[sequence, positions // page_size].long(), positions % page_size)
         )
-        k_cache[rows], v_cache[rows] = k[tokens], v[tokens]
+        for cache, new, descale in ((k_cache, k[tokens], k_descale), (v_cache, v[tokens], v_descale)):
+            divisor = descale[sequence % len(descale), :, None] if isinstance(descale, Tensor) else descale
+            cache[rows] = new if divisor is None else rounded(new.float() / divisor, cache.dtype)
 
 
-_append_op = torch.library.custom_op("tilewise::append_kv", _append, mutates_args=("k_cache", "v_cache"))
+@torch.library.custom_op(
+    "tilewise::append_kv",
+    mutates_args=("k_cache", "v_cache"),
+    schema="(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor kv_lengths, Tensor? page_table, "
+    "Tensor? cu_seqlens, Tensor? k_descale, Tensor? v_descale, float? k_number, float? v_number) -> ()",
+)
+def _append_op(*flat: Any) -> None:
+    arguments: list[Any] = [*flat[:-4], *from_kinds(flat[-4:-2], flat[-2:])]
+    _append(*arguments)

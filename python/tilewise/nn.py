@@ -10,6 +10,7 @@ from torch.nn.functional import linear, softplus
 
 from tilewise._arguments import require_count, require_like, require_tensor, wrong_type
 from tilewise._call import dtype_of_sums
+from tilewise._precision import FLOAT8, Descale
 from tilewise._selection import best_first
 from tilewise.caches import append_kv
 from tilewise.functional import attention
@@ -86,6 +87,8 @@ class DynamicMaskAttention(torch.nn.Module):
             raise ValueError(f"v has shape {list(v.shape)}; expected [B, Sk, {heads}] or, packed, [total, {heads}]")
         if not v.is_floating_point():
             raise wrong_type("v", v, "floats")
+        if v.dtype in FLOAT8:
+            raise wrong_type("v", v, "its values before quantizing, since scores know no descale")
         joined, sums = (v if v.dim() == 4 else v[None]).flatten(2), dtype_of_sums(v.dtype)
 
         def computed_in(dtype: torch.dtype) -> Tensor:
@@ -118,6 +121,8 @@ class DynamicMaskAttention(torch.nn.Module):
         scale: float | None = None,
         softcap: float | None = None,
         sinks: Tensor | None = None,
+        descale: Descale = None,
+        out_dtype: torch.dtype | None = None,
         deterministic: bool = False,
         backend: str = "auto",
     ) -> Tensor:
@@ -157,6 +162,8 @@ class DynamicMaskAttention(torch.nn.Module):
             cu_seqlens_k=None if is_cached else cu_seqlens,
             kv_lengths=kv_lengths,
             page_table=page_table,
+            descale=descale,
+            out_dtype=out_dtype,
             deterministic=deterministic,
             backend=backend,
         )
@@ -175,6 +182,7 @@ class DynamicMaskAttention(torch.nn.Module):
         kv_lengths: Tensor,
         page_table: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
+        descale: Descale = None,
     ) -> None:
         """`append_kv`, which also writes the new tokens' scores to float32 [B, Hkv, longest length], never paged."""
         with torch.no_grad():
@@ -182,7 +190,7 @@ class DynamicMaskAttention(torch.nn.Module):
         sequences = require_tensor("kv_lengths", kv_lengths).numel()
         shape = sequences, self.kv_heads, self._require_scores(scores).shape[2]
         require_like("scores", scores, shape, new.dtype, new.device)
-        append_kv(k_cache, v_cache, k, v, kv_lengths, page_table, cu_seqlens)
+        append_kv(k_cache, v_cache, k, v, kv_lengths, page_table, cu_seqlens, descale)
         # As keys of head dim 1, with values that are the same tensor.
         held, new = scores.mT[..., None], (new if v.dim() == 4 else new[0]).mT[..., None]
         append_kv(held, held, new, new, kv_lengths, cu_seqlens=cu_seqlens)

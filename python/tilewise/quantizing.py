@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from tilewise._arguments import require_tensor, wrong_type
-from tilewise._precision import FLOAT8, require_factor, rounded
+from tilewise._precision import FLOAT8, check_values, require_factor, rounded
+from tilewise._tracing import is_tracing
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -60,6 +61,8 @@ def _check_descale(descale: Tensor, x: Tensor) -> None:
         )
     if descale.device != x.device:
         raise ValueError(f"quantize: descale is on {descale.device}; expected it on x's device, {x.device}")
+    if not is_tracing():
+        check_values("quantize: descale", descale, divides=True)
 
 
 def _divided(x: Tensor, descale: Tensor) -> Tensor:

@@ -76,12 +76,15 @@ nb::tuple run_plan(const Problem& problem, nb::handle like, std::uintptr_t strea
 Cache to_cache(const nb::tuple& layout) { return to_layout(layout).cache.value_or(Cache{}); }
 
 void run_append(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v, const nb::tuple& layout,
-                std::uintptr_t stream, int threads) {
+                nb::handle k_descale, nb::handle v_descale, std::uintptr_t stream, int threads) {
   const std::array tensors{to_tensor("k_cache", k_cache), to_tensor("v_cache", v_cache), to_tensor("k", k),
                            to_tensor("v", v)};
   const Cache cache = to_cache(layout);
-  run_unlocked(
-      [&] { append_kv(tensors[0], tensors[1], tensors[2], tensors[3], cache, resources_of(stream, threads)); });
+  const std::array descales{to_factor("descale: k", k_descale), to_factor("descale: v", v_descale)};
+  run_unlocked([&] {
+    append_kv(tensors[0], tensors[1], tensors[2], tensors[3], cache, resources_of(stream, threads), descales[0],
+              descales[1]);
+  });
 }
 
 void check_append_values(nb::handle k_cache, nb::handle k, const nb::tuple& layout) {
@@ -92,6 +95,10 @@ void check_append_values(nb::handle k_cache, nb::handle k, const nb::tuple& layo
   check_append(
       to_cache(layout),
       {.batch = size(tokens, 0), .queries = size(tokens, 1), .pages = size(room, 0), .page_size = size(room, 1)});
+}
+
+void check_factor_on_host(std::string_view name, nb::handle factor, bool divides) {
+  check_factor_values(name, to_tensor(name, factor), divides ? FactorUse::divides : FactorUse::multiplies);
 }
 
 // A mask without a call, with its tensors on the CPU.
@@ -175,8 +182,10 @@ void define(nb::module_& module) {
       .def("density", &HostMask::density)
       .def("tiles", &HostMask::tiles);
 
-  module.def("append_kv", run_append);
+  module.def("append_kv", run_append, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg().none(), nb::arg(), nb::arg());
   module.def("check_append", check_append_values);
+  module.def("check_factor_values", check_factor_on_host);
   define_choosing(module);
   define_shortcut(module);
   // os.environ takes a microsecond to find that a name is absent.
