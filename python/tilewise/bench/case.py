@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from tilewise.bench.families import PACKABLE_FAMILIES, Family, family
+from tilewise.bench.precision import FLOAT8_DTYPES, Precision, dtype_to_draw, store
 from tilewise.bench.terms import THRESHOLD_NAMES, Term, term
-
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +17,8 @@ class Case:
 
     device: str
     dtype: str
+    kv_dtype: str | None = None  # as dtype
+    out_dtype: str | None = None  # tilewise's default
     mask: str
     batch: int
     seq_len: int
@@ -48,6 +49,15 @@ class Case:
     @property
     def value_dim(self) -> int:
         return self.d_value or self.d_head
+
+    @property
+    def has_float8(self) -> bool:
+        return (self.kv_dtype or self.dtype) in FLOAT8_DTYPES
+
+    @property
+    def has_one_dtype(self) -> bool:
+        """And no float8, as the peers need it."""
+        return not self.has_float8 and self.out_dtype in (None, self.dtype)
 
     def conflict(self) -> str | None:
         """Why these settings do not go together."""
@@ -92,13 +102,14 @@ class Inputs(NamedTuple):
     d_out: Tensor
     family: Family
     term: Term
+    precision: Precision = Precision()
 
     @staticmethod
     def random(case: Case) -> "Inputs":
         rng = torch.Generator(case.device).manual_seed(0)
         queries, keys = (case.queries, case.n_heads), (case.seq_len, case.kv_heads)
         q, k, v, d_out = (
-            torch.randn((case.batch, *side, dim), generator=rng, device=case.device, dtype=DTYPES[case.dtype])
+            torch.randn((case.batch, *side, dim), generator=rng, device=case.device, dtype=dtype_to_draw(case.dtype))
             for side, dim in (
                 (queries, case.d_head),
                 (keys, case.d_head),
@@ -108,4 +119,8 @@ class Inputs(NamedTuple):
         )
         added = term(case.term, q, k, rng, causal=case.mask == "causal", exact=case.exact) if case.term else Term()
         visible = added.family or family(case.mask, case.seq_len, case.device, case.n_heads, case.kv_heads)
-        return Inputs(q, k, v, d_out, visible, added)
+        return Inputs(q, k, v, d_out, visible, added).stored_for(case)
+
+    def stored_for(self, case: Case) -> "Inputs":
+        q, k, v, precision = store(self.q, self.k, self.v, case.dtype, case.kv_dtype, case.out_dtype)
+        return self._replace(q=q, k=k, v=v, precision=precision)

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import torch
 
 import tilewise as tw
-from tilewise.bench.case import DTYPES, Case
+from tilewise.bench.case import Case
 from tilewise.bench.cuda_kernels import CUDA_KERNELS
 from tilewise.bench.families import FAMILY_NAMES
 from tilewise.bench.job import Job
 from tilewise.bench.passes import MODE_COSTS
+from tilewise.bench.precision import DTYPES, FLOAT8_DTYPES
 from tilewise.bench.precompile import precompile
 from tilewise.bench.providers import PROVIDERS
 from tilewise.bench.report import print_machine
@@ -49,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for case in cases:
         if conflict := case.conflict():
             parser.error(conflict)
+    if any(case.has_float8 and list(job.modes) != ["fwd"] for job in jobs for case in job.cases):
+        parser.error("float8 has no backward pass; expected --mode fwd")
 
     print_machine(gpu=gpu)
     precompile(jobs)
@@ -97,6 +100,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--suite", nargs="+", action="extend", default=[], choices=SUITES, metavar="NAME", help="presets, below")
     add("--device", choices=DEFAULT_CASES, help="default: the best that tilewise has kernels for")
     add("--dtype", choices=DTYPES, help="default: bf16 on a GPU, fp32 on the CPU")
+    add("--kv-dtype", choices=FLOAT8_DTYPES, help="of k and v beside 16-bit queries; default: --dtype")
+    add("--out-dtype", choices=DTYPES, help="default: --dtype, or bf16 if that is float8")
     add("--mask", nargs="+", choices=FAMILY_NAMES, metavar="NAME", help="any of %(choices)s")
     add("--term", nargs="+", choices=TERM_NAMES, metavar="NAME", help="a score term: any of %(choices)s")
     add("--step", nargs="+", choices=STEP_NAMES, metavar="NAME", help="a step over a cache: any of %(choices)s")

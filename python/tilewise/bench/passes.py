@@ -32,13 +32,17 @@ class Passes:
         self._attend = attend
         self._heads_first = heads_first
         self._cuda_kernels = cuda_kernels
-        self._leaves = [self._swap(x).contiguous().detach().requires_grad_() for x in (inputs.q, inputs.k, inputs.v)]
+        self._leaves = [self._swap(x).contiguous().detach() for x in (inputs.q, inputs.k, inputs.v)]
+        has_backward = inputs.precision.descale is None
+        for leaf in self._leaves:
+            leaf.requires_grad_(has_backward)
         self._d_out = self._swap(inputs.d_out)
         self._tensors = {
             name: _as_if_heads_first(x) if heads_first and HEAD_AXES[name] == 2 else x.detach()
             for name, x in inputs.term.tensors.items()
         }
-        self._trained = {f"d_{name}": x.requires_grad_() for name, x in self._tensors.items() if inputs.term.trained}
+        trained = self._tensors if inputs.term.trained and has_backward else {}
+        self._trained = {f"d_{name}": x.requires_grad_() for name, x in trained.items()}
 
     def prepare(self, mode: str) -> Callable[[], Results]:
         """The call to time in this mode."""

@@ -37,7 +37,7 @@ class TilewiseCall:
     def arguments(self, tensors: Tensors) -> dict[str, Any]:
         # A plain mask is planned inside each timed pass, and a named back end never falls back to a slower one.
         given = {"mask": self.mask, "deterministic": self._case.deterministic, "backend": self._case.device}
-        return given | self.layout | self._inputs.term.arguments(tensors)
+        return given | self.layout | self._inputs.precision.arguments | self._inputs.term.arguments(tensors)
 
     def skipped_share(self) -> float:
         """Of the tiles that the case's threshold tests in a forward pass."""
@@ -87,6 +87,7 @@ def efficient(case: Case, inputs: Inputs) -> Passes:
 
 def _fused_sdpa(backend: SDPBackend, case: Case, *terms: str) -> Attend:
     _require_gpu(case)
+    require_one_dtype(case)
     _require_term(case, *terms)
     if case.mask not in DENSE_FAMILIES:
         raise NotImplementedError("it skips no tiles under this mask")
@@ -102,6 +103,7 @@ def _fused_sdpa(backend: SDPBackend, case: Case, *terms: str) -> Attend:
 
 def flex(case: Case, inputs: Inputs) -> Passes:
     _require_gpu(case)
+    require_one_dtype(case)
     score_mod = inputs.term.score_mod
     if score_mod is None:
         _require_term(case)
@@ -137,6 +139,7 @@ def flex(case: Case, inputs: Inputs) -> Passes:
 
 
 def sdpa(case: Case, inputs: Inputs) -> Passes:
+    require_one_dtype(case)
     _require_term(case)
     visible = None
     if case.mask not in DENSE_FAMILIES:
@@ -151,6 +154,11 @@ def sdpa(case: Case, inputs: Inputs) -> Passes:
 def _require_gpu(case: Case) -> None:
     if case.device != "cuda":
         raise NotImplementedError("it needs a GPU")
+
+
+def require_one_dtype(case: Case) -> None:
+    if not case.has_one_dtype:
+        raise NotImplementedError("it has neither float8 nor an output type of its own")
 
 
 def _require_term(case: Case, *served: str) -> None:
@@ -175,6 +183,8 @@ _PEERS_OF_TERMS = {"trained_bias": "efficient"} | dict.fromkeys(("softcap", "ali
 
 
 def default_providers(case: Case) -> tuple[str, ...]:
+    if not case.has_one_dtype:
+        return ("tilewise",)
     if case.step:
         if case.step != "plain" or case.queries > 1 or case.page_size or case.eager:
             return ("tilewise",)

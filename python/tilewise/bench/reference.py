@@ -14,6 +14,8 @@ from tilewise.bench.visibility import strips
 
 # Of the error's norm over the result's: about four times what rounding to half precision causes.
 _TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
+# Rounding to e4m3 causes 2.7e-2, and to e5m2 twice that. Beside float8 queries, the weights may be rounded to e4m3.
+_TOLERANCES |= {torch.float8_e4m3fn: 7e-2, torch.float8_e5m2: 1e-1}
 # The gradients of a term are sums that largely cancel.
 _TERM_SLACK = 5
 _ROWS_OF_A_STEP = 64
@@ -21,6 +23,10 @@ _ROWS_OF_A_STEP = 64
 
 class WrongResultError(Exception):
     pass
+
+
+def tolerance_of(q: Tensor, result: Tensor) -> float:
+    return max(_TOLERANCES[q.dtype], _TOLERANCES[result.dtype])
 
 
 class Reference:
@@ -32,7 +38,7 @@ class Reference:
     def __init__(self, inputs: Inputs) -> None:
         batch, term = len(inputs.q), inputs.term
         self._kv_heads = inputs.k.shape[2]
-        self._tolerance = _TOLERANCES[inputs.q.dtype]
+        self._q, self._precision = inputs.q, inputs.precision
         tensors = {name: x.detach().float().requires_grad_(term.trained) for name, x in term.tensors.items()}
         for entry in range(0 if term.trained else batch - 1, batch):
             self._expected = self._of_entry(inputs, entry, tensors)
@@ -43,14 +49,14 @@ class Reference:
     def check(self, results: Results) -> None:
         for name, result in results.items():
             expected, axis = self._expected[name], HEAD_AXES.get(name.removeprefix("d_"))
-            sample = self._sample(result, -1) if axis is None else self._last_group(result, axis)
-            tolerance = self._tolerance * (1 if axis is None else _TERM_SLACK)
+            sample = self._sample(name, result, -1) if axis is None else self._last_group(result, axis)
+            tolerance = tolerance_of(self._q, result) * (1 if axis is None else _TERM_SLACK)
             # With a single visible key, dq and dk are exactly zero.
-            _judge(name, result, (sample - expected).norm() / expected.norm().clamp(min=1), tolerance)
+            judge(name, result, (sample - expected).norm() / expected.norm().clamp(min=1), tolerance)
 
     def _of_entry(self, inputs: Inputs, entry: int, tensors: Tensors) -> Results:
         """Also adds to the gradients of `tensors`."""
-        q, k, v, d_out = (self._sample(x, entry) for x in (inputs.q, inputs.k, inputs.v, inputs.d_out))
+        q, k, v, d_out = (self._sample(name, getattr(inputs, name), entry) for name in ("q", "k", "v", "d_out"))
         heads = inputs.q.shape[2]
         b, h = torch.tensor(entry, device=q.device), torch.arange(heads - len(q), heads, device=q.device)
         out = torch.empty_like(d_out)
@@ -73,9 +79,9 @@ class Reference:
     def _last_group(self, x: Tensor, head_axis: int) -> Tensor:
         return x.detach().chunk(self._kv_heads, head_axis)[-1].float()
 
-    def _sample(self, x: Tensor, entry: int) -> Tensor:
+    def _sample(self, name: str, x: Tensor, entry: int) -> Tensor:
         """As float32 [heads, length, head dim]."""
-        return self._last_group(x[entry], 1).transpose(0, 1)
+        return self._precision.real(name, self._last_group(x[entry], 1)).transpose(0, 1)
 
 
 class StepReference:
@@ -84,13 +90,15 @@ class StepReference:
     def __init__(self, step: Step) -> None:
         heads, term = step.q.shape[1], step.feature.term
         self._heads = torch.arange(heads - heads // step.k.shape[1], heads, device=step.q.device)
+        self._q, self._precision = step.q, step.precision
         self._expected: list[tuple[Tensor, Tensor]] = []
         for sequence in {0, len(step.lengths) - 1}:
             queries, keys = step.queries[sequence], step.lengths[sequence]
             i = torch.arange(queries - 1, -1, -math.ceil(queries / _ROWS_OF_A_STEP), device=step.q.device)
             rows = i + sum(step.queries[:sequence])
-            k, v = (x[:, -1].narrow(0, sum(step.lengths[:sequence]), keys).float() for x in (step.k, step.v))
-            scores = self._sample(step.q, rows) @ k.T / math.sqrt(k.shape[1])
+            first = sum(step.lengths[:sequence])
+            k, v = (step.precision.real(name, getattr(step, name)[first : first + keys, -1]) for name in "kv")
+            scores = self._sample("q", step.q, rows) @ k.T / math.sqrt(k.shape[1])
             j = torch.arange(keys, device=i.device)
             place = i.new_full((1, 1, 1), sequence), self._heads[:, None, None], i[:, None], j
             weights = _weights(scores, step.visible(sequence, i)[-1], term, term.tensors, place)
@@ -98,17 +106,17 @@ class StepReference:
 
     def check(self, out: Tensor) -> None:
         for rows, expected in self._expected:
-            error = (self._sample(out, rows) - expected).norm() / expected.norm()
-            _judge("out", out, error, _TOLERANCES[out.dtype])
+            error = (self._sample("out", out, rows) - expected).norm() / expected.norm()
+            judge("out", out, error, tolerance_of(self._q, out))
 
-    def _sample(self, x: Tensor, rows: Tensor) -> Tensor:
-        return x[rows, self._heads[:, None]].float()
+    def _sample(self, name: str, x: Tensor, rows: Tensor) -> Tensor:
+        return self._precision.real(name, x)[rows, self._heads[:, None]]
 
 
-def _judge(name: str, result: Tensor, error: Tensor, tolerance: float) -> None:
+def judge(name: str, result: Tensor, error: Tensor, tolerance: float) -> None:
     if not error <= tolerance:
         raise WrongResultError(f"{name} has relative error {error.item():.1e}; at most {tolerance:.0e} passes")
-    if not result.isfinite().all():
+    if not (result.float() if result.itemsize == 1 else result).isfinite().all():
         raise WrongResultError(f"{name} is not finite")
 
 

@@ -34,7 +34,9 @@ class Table:
 def name_of(case: Case) -> str:
     flags = "exact" * case.exact, "packed" * case.packed, "blocks" * case.all_blocks, "det" * case.deterministic
     serving = case.page_size and f"pages_{case.page_size}", "eager" * case.eager
-    return "+".join(part for part in (case.step or case.mask, case.term, *serving, *flags, case.cuda_kernels) if part)
+    types = case.kv_dtype and f"kv_{case.kv_dtype}", case.out_dtype and f"out_{case.out_dtype}"
+    parts = case.step or case.mask, case.term, *types, *serving, *flags, case.cuda_kernels
+    return "+".join(part for part in parts if part)
 
 
 def figure(value: float) -> str:

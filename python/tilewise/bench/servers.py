@@ -13,6 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tilewise as tw
 from tilewise.bench.case import Case
+from tilewise.bench.precision import dtype_to_draw
+from tilewise.bench.providers import require_one_dtype
 from tilewise.bench.steps import Step
 
 _SDPA_BACKENDS = {
@@ -52,12 +54,18 @@ def _tilewise(case: Case, step: Step) -> Server:
         given["cu_seqlens_q"] = integers([0, *itertools.accumulate(step.queries)])
     else:
         q = torch.unflatten(q, 0, (case.batch, -1))
-    calls = [partial(tw.attention, q, k, v, **(given | dict(draw))) for draw in step.feature.draws]
+    calls = [
+        partial(tw.attention, q, k, v, **(given | dict(draw)), **step.precision.arguments)
+        for draw in step.feature.draws
+    ]
     if case.step != "append":
         return Server(calls, lambda out: out.flatten(0, -3))
 
     new = [torch.unflatten(x, 0, (case.batch, -1))[:, -case.queries :].clone() for x in (step.k, step.v)]
     append = partial(tw.append_kv, k, v, kv_lengths=lengths - case.queries, page_table=table)
+    if step.precision.descale:
+        new = [step.precision.real(name, x).to(dtype_to_draw(case.dtype)) for name, x in zip("kv", new, strict=True)]
+        append = partial(append, descale=step.precision.descale[1:])
     append(*(torch.full_like(x, math.nan) for x in new))
     return Server([partial(append, *new)], lambda _: calls[0]().flatten(0, 1))
 
@@ -78,7 +86,8 @@ def _cache(case: Case, step: Step) -> tuple[Tensor, Tensor, Tensor | None]:
     slots = (table[:, j // size].long() * size + j % size)[is_token]
 
     def stored(x: Tensor) -> Tensor:
-        pool = x.new_full((pages * size, *x.shape[1:]), math.nan).index_copy_(0, slots, x)
+        pool = x.new_full((pages * size, *x.shape[1:]), math.nan)
+        pool.view(torch.uint8).index_copy_(0, slots, x.view(torch.uint8))  # PyTorch has no such kernel for float8
         return torch.unflatten(pool, 0, (pages, size))
 
     k = stored(step.k)
@@ -90,6 +99,7 @@ def _peer(name: str, case: Case, step: Step, heads_first: bool, folded: bool) ->
     """`folded` passes the heads that share a head of k as that head's queries, which then share one read of it."""
     if name not in _SDPA_BACKENDS or case.step != "plain" or case.queries > 1 or case.page_size:
         raise NotImplementedError("it is timed only for one plain query on a contiguous cache")
+    require_one_dtype(case)
     if name != "sdpa" and case.device != "cuda":
         raise NotImplementedError("it needs a GPU")
     k, v = (torch.unflatten(x, 0, (case.batch, -1)).transpose(1, 2) for x in (step.k, step.v))

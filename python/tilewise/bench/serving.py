@@ -9,6 +9,7 @@ import torch
 from tilewise.bench.case import Case
 from tilewise.bench.cuda_kernels import using_kernels
 from tilewise.bench.job import Job
+from tilewise.bench.precision import dtype_to_draw
 from tilewise.bench.reference import StepReference
 from tilewise.bench.report import Table, figure, reason
 from tilewise.bench.servers import Server, formulations
@@ -77,6 +78,8 @@ def _compare(cases: Sequence[Case], job: Job, table: Table) -> bool:
         if baseline in times and contestant != baseline:
             ratio = ms / times[baseline]
             cells += [f"{ratio:.3f}x", f"{work[case].bytes / work[cases[0]].bytes / ratio:.1%}"]
+            if case.has_float8 and not cases[0].has_float8:
+                cells.append(f"({1 / ratio:.2f}x as fast)")
         table.row(case, "fwd", name, *cells, *([f"({formulation})"] if formulation else []))
     return passed
 
@@ -97,7 +100,7 @@ def _fastest(calls: dict[_Contestant, Replay], times: dict[_Contestant, float]) 
 def _count_work(case: Case, step: Step) -> _Work:
     element, dims = step.k.element_size(), case.d_head + case.value_dim
     if case.step == "append":  # each new token is read, and then written
-        return _Work(2 * sum(step.queries) * case.kv_heads * dims * element, 0)
+        return _Work(sum(step.queries) * case.kv_heads * dims * (dtype_to_draw(case.dtype).itemsize + element), 0)
     keys = scores = 0.0
     for sequence, (queries, length) in enumerate(zip(step.queries, step.lengths, strict=True)):
         if step.feature.keep is None:

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import tilewise as tw
-from tilewise.bench.case import DTYPES, Case
+from tilewise.bench.case import Case
 from tilewise.bench.families import BLOCK
+from tilewise.bench.precision import Precision, dtype_to_draw, store
 from tilewise.bench.terms import GAP, THRESHOLD, Tensors, Term, term
 
 STEP_NAMES = (
@@ -44,6 +45,7 @@ class Step(NamedTuple):
     queries: list[int]
     lengths: list[int]
     feature: Feature
+    precision: Precision
 
     @staticmethod
     def random(case: Case) -> "Step":
@@ -55,11 +57,13 @@ class Step(NamedTuple):
             queries[:-1] = [1] * (case.batch - 1)
 
         def random(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=rng, device=case.device, dtype=DTYPES[case.dtype])
+            return torch.randn(shape, generator=rng, device=case.device, dtype=dtype_to_draw(case.dtype))
 
         q, k = random(sum(queries), case.n_heads, case.d_head), random(sum(lengths), case.kv_heads, case.d_head)
         v = k[..., : case.value_dim] if case.step == "mla" else random(*k.shape[:2], case.value_dim)
-        return Step(q, k, v, queries, lengths, _feature(case, q, k, rng))
+        feature = _feature(case, q, k, rng)
+        q, k, v, precision = store(q, k, v, case.dtype, case.kv_dtype, case.out_dtype)
+        return Step(q, k, v, queries, lengths, feature, precision)
 
     def visible(self, sequence: int, rows: Tensor) -> Tensor:
         """Bools [Hkv|1, rows, Sk]."""

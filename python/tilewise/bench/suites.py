@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewise.bench.case import Case
+from tilewise.bench.errors import measure_errors
 from tilewise.bench.families import DENSE_FAMILIES, SPARSE_FAMILIES
 from tilewise.bench.job import Baseline, Measurement, Providers
 from tilewise.bench.memory import measure_memory
 from tilewise.bench.planning import measure_planning
+from tilewise.bench.precision import FLOAT8_DTYPES
 from tilewise.bench.providers import default_providers
 from tilewise.bench.serving import measure_serving
 from tilewise.bench.speed import measure_speed
@@ -31,6 +33,7 @@ _CPU = Case(device="cpu", dtype="fp32", mask="causal", batch=1, seq_len=4096, n_
 _STEP = replace(_GPU, step="plain", batch=16, seq_len=32768, n_heads=32, n_heads_kv=8)
 _SHORT_STEP = replace(_STEP, batch=8, seq_len=1024, page_size=16)
 _MLA_STEP = replace(_STEP, step="mla", batch=128, seq_len=4096, n_heads_kv=1, d_head=576, d_value=512, page_size=64)
+_DECODE_SHAPES = ((1, 131072), (8, 32768), (64, 4096), (256, 1024))
 
 DEFAULT_CASES = {"cuda": _GPU, "cpu": _CPU}
 
@@ -44,6 +47,20 @@ def _dense_cases(dim: int) -> list[Case]:
         for length in (4096, 16384)
         for mask in DENSE_FAMILIES
     ]
+
+
+def _combinations(device: str) -> list[Case]:
+    """Every combination of types that has kernels there."""
+    case, halves = replace(_GPU, device=device, mask="full", batch=1, seq_len=2048, n_heads=4), ("bf16", "fp16")
+    types: list[tuple[str, str | None, str]] = [("fp32", None, "fp32")] if device == "cpu" else []
+    types += [(q, None, out) for q in halves for out in (q, "fp32")]
+    types += [(q, None, out) for q in FLOAT8_DTYPES for out in (*halves, "fp32", q)]
+    types += [(q, kv, out) for kv in FLOAT8_DTYPES for q in halves for out in (q, "fp32")]
+    return [replace(case, dtype=q, kv_dtype=kv, out_dtype=out) for q, kv, out in types]
+
+
+def _in_bf16(case: Case) -> Case:
+    return replace(case, dtype="bf16", kv_dtype=None, out_dtype=None)
 
 
 def _contiguous(case: Case) -> Case:
@@ -181,7 +198,7 @@ SUITES = {
         [
             *(
                 replace(_STEP, batch=batch, seq_len=length, page_size=page_size)
-                for batch, length in ((1, 131072), (8, 32768), (64, 4096), (256, 1024))
+                for batch, length in _DECODE_SHAPES
                 for page_size in (16, 1)
             ),
             replace(_STEP, step="uneven", batch=64, seq_len=131072, page_size=16),
@@ -212,6 +229,42 @@ SUITES = {
         ],
         _ALONE,
         lambda case: case if case.eager else _plain_step(case),
+        modes=("fwd",),
+    ),
+    "fp8": Suite(
+        "the forward pass in float8, and with float32 output, beside bfloat16 on a GPU",
+        measure_speed,
+        [
+            *(replace(case, dtype="e4m3") for dim in (128, 256, 64) for case in _dense_cases(dim)[2:]),
+            *(replace(case, out_dtype="fp32") for dim in (128, 64) for case in _dense_cases(dim)[:2]),
+        ],
+        _ALONE,
+        _in_bf16,
+        modes=("fwd",),
+    ),
+    "fp8_decode": Suite(
+        "one bfloat16 query over a float8 cache, beside a bfloat16 cache on a GPU",
+        measure_serving,
+        [
+            *(
+                replace(_STEP, kv_dtype="e4m3", batch=batch, seq_len=length, page_size=page_size)
+                for page_size in (None, 16)
+                for batch, length in _DECODE_SHAPES
+            ),
+            *(replace(_SHORT_STEP, kv_dtype="e4m3", step=step, eager=True) for step in ("plain", "append")),
+        ],
+        _ALONE,
+        _in_bf16,
+        modes=("fwd",),
+    ),
+    "errors": Suite(
+        "the error of each combination of types on a GPU", measure_errors, _combinations("cuda"), _ALONE, modes=("fwd",)
+    ),
+    "cpu_errors": Suite(
+        "the error of each combination of types on the CPU",
+        measure_errors,
+        _combinations("cpu"),
+        _ALONE,
         modes=("fwd",),
     ),
     "cpu_decode": Suite(
