@@ -167,6 +167,7 @@ def test_tile_rates_are_relative_to_the_baseline(bench, monkeypatch):
         ("long", SMALL, 8),
         ("dynamic", f"{SMALL} --only tilewise", 4),
         ("bias", SMALL, 2),
+        ("fp8", SMALL, 6),
         ("terms", SMALL, 32),
         ("balance", f"{SMALL} --mask sink_window head_windows --seq-len-q 200 --only tilewise", 4),
         ("balance", f"{SMALL} --mask full --seq-len-q 50 --only tilewise sdpa", 4),
@@ -228,6 +229,7 @@ def test_a_wrong_plan_is_not_timed(bench, monkeypatch):
         ("decode", SMALL, 11),
         ("decode_features", f"{SMALL} --d-value 16 --seq-len-q 4", 20),
         ("cpu_decode", SMALL, 6),
+        ("fp8_decode", SMALL, 8),
     ],
 )
 def test_decode_suites_run_at_small_sizes(bench, one_round, suite, flags, row_count):
@@ -273,6 +275,23 @@ def test_a_wrong_step_is_not_timed_and_loses_no_other_row(bench, one_round, monk
     status, (wrong, other) = bench(f"{SMALL} --step {step} plain --only tilewise")
     assert (status, wrong[2:4]) == (1, ["FAILED:", "WrongResultError:"])
     assert float(other[2]) > 0
+
+
+@pytest.mark.parametrize("flags", ["--dtype e4m3 --mode fwd", "--dtype bf16 --kv-dtype e5m2 --step plain"])
+def test_a_wrong_descale_is_not_timed(bench, monkeypatch, flags):
+    attention = tw.attention
+    monkeypatch.setattr(tw, "attention", lambda *qkv, **options: attention(*qkv, **options) * 1.1)
+    status, [row] = bench(f"{SMALL} {flags}")
+    assert (status, row[2:4]) == (1, ["FAILED:", "WrongResultError:"])
+
+
+def test_the_table_of_errors_tells_quantizing_from_the_kernel(capsys):
+    assert main(f"--suite cpu_errors {SMALL} --batch 1 --seq-len 64".split()) == 0
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
+    rms = {tuple(row[:3]): [float(cell.split()[0]) for cell in row[3:]] for row in rows[1:]}
+    assert len(rms) == 21
+    total, kernel, *_ = rms["e4m3", "e4m3", "fp32"]
+    assert kernel < 1e-6 < rms["bf16", "bf16", "fp32"][0] < total < rms["e5m2", "e5m2", "fp32"][0] < 0.1
 
 
 def test_contestants_rotate(monkeypatch):
@@ -365,6 +384,7 @@ def test_startup_suite_runs_from_the_command_line(tmp_path):
         ("--page-size 16", "expected --step"),
         ("--step plain --mask full", "a step brings its own mask"),
         ("--step plain --mode bwd", "expected fwd"),
+        ("--dtype e4m3", "float8 has no backward pass"),
         ("--step plain --suite cpu", "expected a decode suite"),
     ],
 )
