@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <limits>
 #include <vector>
@@ -16,35 +18,58 @@ namespace tilewise {
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 constexpr DType kDTypes[] = {DType::float32, DType::bfloat16, DType::float16};
+constexpr DType kFloat8DTypes[] = {DType::float8_e4m3fn, DType::float8_e5m2};
 
-inline int mantissa_bits(DType dtype) { return dtype == DType::float32 ? 23 : dtype == DType::bfloat16 ? 7 : 10; }
+inline int mantissa_bits(DType dtype) {
+  if (is_float8(dtype)) return dtype == DType::float8_e4m3fn ? 3 : 2;
+  return dtype == DType::float32 ? 23 : dtype == DType::bfloat16 ? 7 : 10;
+}
 
-// The value of a positive 16-bit pattern, if its largest exponent were an ordinary one.
+// Patterns have 8 or 16 bits.
+inline unsigned sign_bit(DType dtype) { return is_float8(dtype) ? 0x80 : 0x8000; }
+
+// The value of a positive pattern, if its largest exponent were an ordinary one.
 inline double magnitude_of(unsigned bits, DType dtype) {
   const int mantissa = mantissa_bits(dtype);
   const int exponent = std::max(1U, bits >> mantissa);
-  const int bias = (1 << (14 - mantissa)) - 1;
+  const int bias = static_cast<int>(sign_bit(dtype) / 2 >> mantissa) - 1;
   return std::ldexp(bits - ((exponent - 1) << mantissa), exponent - bias - mantissa);
 }
 
-inline unsigned infinity_bits(DType dtype) { return 0x8000 - (1U << mantissa_bits(dtype)); }
-
-inline double decode(unsigned bits, DType dtype) {
-  const unsigned rest = bits & 0x7FFF;
-  if (rest > infinity_bits(dtype)) return kNan;
-  return (bits == rest ? 1 : -1) * (rest == infinity_bits(dtype) ? kInfinity : magnitude_of(rest, dtype));
+// Infinity follows it, except in e4m3, where NaN does.
+inline unsigned largest_bits(DType dtype) {
+  return dtype == DType::float8_e4m3fn ? 0x7E : sign_bit(dtype) - (1U << mantissa_bits(dtype)) - 1;
 }
 
-// The nearest pattern; of two, the even one.
+inline double decode(unsigned bits, DType dtype) {
+  const unsigned rest = bits & (sign_bit(dtype) - 1), largest = largest_bits(dtype);
+  if (rest > largest + (dtype == DType::float8_e4m3fn ? 0 : 1)) return kNan;
+  return (bits == rest ? 1 : -1) * (rest > largest ? kInfinity : magnitude_of(rest, dtype));
+}
+
+// The nearest pattern; of two, the even one. Float8 saturates.
 inline std::uint16_t encode(double x, DType dtype) {
-  if (std::isnan(x)) return 0x7FFF;
+  if (std::isnan(x)) return sign_bit(dtype) - 1;
+  const unsigned highest = largest_bits(dtype) - (is_float8(dtype) ? 1 : 0);
   unsigned below = 0;
-  for (unsigned step = 0x4000; step != 0; step /= 2) {
-    if (below + step < infinity_bits(dtype) && magnitude_of(below + step, dtype) <= std::abs(x)) below += step;
+  for (unsigned step = sign_bit(dtype) / 2; step != 0; step /= 2) {
+    if (below + step <= highest && magnitude_of(below + step, dtype) <= std::abs(x)) below += step;
   }
   const double middle = (magnitude_of(below, dtype) + magnitude_of(below + 1, dtype)) / 2;
   const bool up = std::abs(x) > middle || (std::abs(x) == middle && below % 2 == 1);
-  return (below + (up ? 1 : 0)) | (x < 0 ? 0x8000 : 0);
+  return (below + (up ? 1 : 0)) | (std::signbit(x) ? sign_bit(dtype) : 0);
+}
+
+// Of an element of at most 32 bits, at any address.
+inline double read_element(const void* element, DType dtype) {
+  std::uint32_t bits = 0;
+  std::memcpy(&bits, element, size_of(dtype));  // little-endian
+  return dtype == DType::float32 ? std::bit_cast<float>(bits) : decode(bits, dtype);
+}
+
+inline void write_element(void* element, DType dtype, double x) {
+  const auto bits = dtype == DType::float32 ? std::bit_cast<std::uint32_t>(static_cast<float>(x)) : encode(x, dtype);
+  std::memcpy(element, &bits, size_of(dtype));
 }
 
 enum class Strides { contiguous, heads_first, dims_first, reversed, gaps, one_token, unaligned };
@@ -67,7 +92,7 @@ class Array {
     }
     if (strides == Strides::one_token) tensor_.strides[1] = 0;
     // The CPU's kernels must take any address. A GPU's get a copy of an unaligned tensor.
-    const int lead = device.kind == Device::Kind::cpu || strides == Strides::unaligned ? 1 : 8;
+    const int lead = device.kind == Device::Kind::cpu || strides == Strides::unaligned ? 1 : 16;
     bytes_.assign((lead + size) * size_of(dtype), 0xFF);
     tensor_.data = bytes_.data() + (lead + (strides == Strides::reversed ? size - 1 : 0)) * size_of(dtype);
   }
@@ -98,21 +123,12 @@ class Array {
   // In the order of `position`.
   std::vector<double> values() const {
     std::vector<double> all;
-    for_each([&](Index, void* element) {
-      all.push_back(tensor_.dtype == DType::float32 ? *static_cast<float*>(element)
-                                                    : decode(*static_cast<std::uint16_t*>(element), tensor_.dtype));
-    });
+    for_each([&](Index, void* element) { all.push_back(read_element(element, tensor_.dtype)); });
     return all;
   }
 
   void fill(const std::function<double(Index)>& value) {
-    for_each([&](Index at, void* element) {
-      if (tensor_.dtype == DType::float32) {
-        *static_cast<float*>(element) = static_cast<float>(value(at));
-      } else {
-        *static_cast<std::uint16_t*>(element) = encode(value(at), tensor_.dtype);
-      }
-    });
+    for_each([&](Index at, void* element) { write_element(element, tensor_.dtype, value(at)); });
   }
 
  private:

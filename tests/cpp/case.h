@@ -40,6 +40,17 @@ struct CacheChoice {
   std::vector<int> queries;  // of each sequence, if they are packed; the case's others are padding
 };
 
+// A descale or out_scale. The entries of a tensor lie around `value`, and every third has the other sign.
+struct FactorChoice {
+  enum class Form { none, number, per_sequence, per_head, per_both } form = Form::none;
+  double value = 1;
+};
+
+struct PrecisionChoice {
+  std::optional<DType> kv_dtype, out_dtype;
+  FactorChoice q_descale, k_descale, v_descale, out_scale;
+};
+
 struct Case {
   int batch = 1, heads = 2, kv_heads = 1, queries = 150, keys = 170, head_dim = 20, value_dim = 12;
   DType dtype = DType::float32;
@@ -52,6 +63,7 @@ struct Case {
   bool deterministic = false;
   TermChoice terms;
   CacheChoice cache;
+  PrecisionChoice precision;
   std::optional<Index> indices;  // their shape; they are random, and some are out of range
   bool v_is_view_of_k = false;
   bool forward_only = false;
@@ -59,7 +71,11 @@ struct Case {
   bool is_paged() const { return cache.page_size > 0; }
   bool packs_queries_over_cache() const { return !cache.queries.empty(); }
   bool has_cache() const { return !cache.lengths.empty() || is_paged() || packs_queries_over_cache(); }
-  bool has_backward() const { return !forward_only && !is_paged() && !packs_queries_over_cache() && head_dim <= 256; }
+  bool has_backward() const {
+    return !forward_only && !is_paged() && !packs_queries_over_cache() && head_dim <= 256 && !is_float8(kv_dtype());
+  }
+  DType kv_dtype() const { return precision.kv_dtype.value_or(dtype); }
+  DType out_dtype() const { return precision.out_dtype.value_or(is_float8(dtype) ? DType::bfloat16 : dtype); }
   int key_batch() const { return packs_queries_over_cache() ? static_cast<int>(cache.queries.size()) : batch; }
   int sequences() const { return layout.packing ? layout.packing->sequences() : key_batch(); }
   int length(int sequence) const { return !cache.lengths.empty() ? cache.lengths[sequence] : keys; }
@@ -134,6 +150,39 @@ class Workspace {
  private:
   std::unique_ptr<void, void (*)(void*)> memory_;
   std::size_t bytes_;
+};
+
+// A FactorChoice with its values. A tensor has gaps, so that both its strides matter.
+class FactorValues {
+ public:
+  FactorValues(const Case& c, FactorChoice choice)
+      : choice_(choice),
+        array_({has(Form::per_sequence) ? c.sequences() : 1, has(Form::per_head) ? c.kv_heads : 1, 1, 1},
+               DType::float32, Strides::gaps, c.device) {
+    array_.fill([&](Index at) {
+      const std::size_t entry = array_.position(at);
+      return choice.value * (entry % 3 == 1 ? -1 : 1) * (1 - 0.11 * static_cast<double>(entry % 5));
+    });
+    values_ = array_.values();
+  }
+
+  std::optional<Factor> factor() const {
+    if (choice_.form == Form::none) return std::nullopt;
+    return choice_.form == Form::number ? Factor(choice_.value) : Factor(array_.with_rank(2));
+  }
+
+  double at(int sequence, int kv_head) const {
+    return values_[array_.position({sequence % array_.shape()[0], kv_head % array_.shape()[1], 0, 0})];
+  }
+
+ private:
+  using Form = FactorChoice::Form;
+
+  bool has(Form axis) const { return choice_.form == axis || choice_.form == Form::per_both; }
+
+  FactorChoice choice_;
+  Array array_;
+  std::vector<double> values_;
 };
 
 // The tensors of a case, with random inputs.
@@ -269,7 +318,9 @@ struct Experiment {
              .scale = c.scale,
              .layout = layout(),
              .deterministic = c.deterministic,
-             .terms = score_terms()}};
+             .terms = score_terms(),
+             .precision = {c.precision.out_dtype, q_descale.factor(), k_descale.factor(), v_descale.factor(),
+                           out_scale.factor()}}};
   }
 
   void run(int threads = 2) {
@@ -291,16 +342,19 @@ struct Experiment {
 
   Case c;
   Array q{{c.batch, c.queries, c.heads, c.head_dim}, c.dtype, c.inputs, c.device};
-  Array k{{c.key_batch(), c.keys, c.kv_heads, c.head_dim}, c.dtype, c.inputs, c.device};
-  Array v{{c.key_batch(), c.keys, c.kv_heads, c.value_dim}, c.dtype, c.inputs, c.device};
-  Array d_out{{c.batch, c.queries, c.heads, c.value_dim}, c.dtype, c.inputs, c.device};
+  Array k{{c.key_batch(), c.keys, c.kv_heads, c.head_dim}, c.kv_dtype(), c.inputs, c.device};
+  Array v{{c.key_batch(), c.keys, c.kv_heads, c.value_dim}, c.kv_dtype(), c.inputs, c.device};
+  Array d_out{{c.batch, c.queries, c.heads, c.value_dim}, c.out_dtype(), c.inputs, c.device};
   Array d_lse{{c.batch, c.heads, c.queries, 1}, DType::float32, Strides::contiguous, c.device};
-  Array out{{c.batch, c.queries, c.heads, c.value_dim}, c.dtype, c.outputs, c.device};
+  Array out{{c.batch, c.queries, c.heads, c.value_dim}, c.out_dtype(), c.outputs, c.device};
   Array lse{{c.batch, c.heads, c.queries, 1}, DType::float32, Strides::contiguous, c.device};
   Array normalizers{{c.batch, c.heads, c.queries, 2}, DType::float32, Strides::contiguous, c.device};
   Array dq{{c.batch, c.queries, c.heads, c.head_dim}, c.dtype, c.outputs, c.device};
   Array dk{{c.key_batch(), c.keys, c.kv_heads, c.head_dim}, c.dtype, c.outputs, c.device};
   Array dv{{c.key_batch(), c.keys, c.kv_heads, c.value_dim}, c.dtype, c.outputs, c.device};
+
+  FactorValues q_descale{c, c.precision.q_descale}, k_descale{c, c.precision.k_descale};
+  FactorValues v_descale{c, c.precision.v_descale}, out_scale{c, c.precision.out_scale};
 
   // Those of a term that is off are empty.
   Array bias = term(c.terms.bias.has_value(), c.terms.bias.value_or(Index{}));

@@ -19,10 +19,11 @@ struct Tolerance {
 };
 
 // Allows the errors of sums in fp32. A GPU also rounds the weight in each term, and then its gradient. Its tanh has a
-// relative error of 2^-11, which the cap multiplies.
+// relative error of 2^-11, which the cap multiplies. Its weights have 16 bits beside float8 too, except on Hopper.
 inline Tolerance tolerance_of(const Case& c) {
   if (c.device.kind == Device::Kind::cpu) return {0, 1e-5};
-  return {2 * rounding_of(c.dtype), 1e-5 + c.terms.softcap.value_or(0) * 0x1p-11};
+  return {2 * rounding_of(is_float8(c.dtype) ? DType::bfloat16 : c.dtype),
+          1e-5 + c.terms.softcap.value_or(0) * 0x1p-11};
 }
 
 // Also allows one rounding to the array's dtype. Equal terms share their errors, and the others' add up as independent
@@ -31,7 +32,8 @@ inline void expect_close(const char* name, const Array& array, const Sums& sums,
   const std::vector<double>& expected = sums.values;
   double largest = 1;
   for (const double x : expected) largest = std::isfinite(x) ? std::max(largest, std::abs(x)) : largest;
-  const double rounding = rounding_of(array.tensor().dtype);
+  const DType dtype = array.tensor().dtype;
+  const double rounding = rounding_of(dtype), of_subnormals = is_float8(dtype) ? decode(1, dtype) / 2 : 0;
   const std::vector<double> found = array.values();
   constexpr int kMostShown = 6;
   int wrong = 0;
@@ -39,7 +41,8 @@ inline void expect_close(const char* name, const Array& array, const Sums& sums,
   shown << std::setprecision(7);
   for (std::size_t i = 0; i < found.size(); ++i) {
     const double size = std::abs(expected[i]);
-    const double allowed = rounding * size + tolerance.of_terms * (size + 2.5 * std::sqrt(sums.squares[i])) +
+    const double allowed = std::max(rounding * size, of_subnormals) +
+                           tolerance.of_terms * (size + 2.5 * std::sqrt(sums.squares[i])) +
                            tolerance.of_largest * largest;
     const bool same = found[i] == expected[i] || (std::isnan(found[i]) && std::isnan(expected[i]));
     if (same || (std::isfinite(expected[i]) && std::abs(found[i] - expected[i]) <= allowed)) continue;
@@ -52,14 +55,17 @@ inline void expect_close(const char* name, const Array& array, const Sums& sums,
 
 inline void check(Experiment& e) {
   const Case& c = e.c;
-  SCOPED_TRACE(testing::Message() << name_of(c.device) << ", " << name_of(c.dtype) << ", " << c.queries << " x "
-                                  << c.keys << ", D " << c.head_dim << ", Dv " << c.value_dim << ", scale " << c.scale);
+  SCOPED_TRACE(testing::Message() << name_of(c.device) << ", " << name_of(c.dtype) << " and " << name_of(c.kv_dtype())
+                                  << " to " << name_of(c.out_dtype()) << ", " << c.queries << " x " << c.keys << ", D "
+                                  << c.head_dim << ", Dv " << c.value_dim << ", scale " << c.scale);
   e.run();
   const Expected expected = Oracle(e).expected();
-  const Tolerance tolerance = tolerance_of(c);
+  Tolerance tolerance = tolerance_of(c);
   expect_close("out", e.out, expected.out, tolerance);
   expect_close("lse", e.lse, expected.lse, {0, tolerance.of_largest});
   if (!c.has_backward()) return;
+  // A GPU rounds a float32 d_out for its products.
+  if (c.device.kind != Device::Kind::cpu && c.out_dtype() != c.dtype) tolerance.of_largest += rounding_of(c.dtype);
   expect_close("dq", e.dq, expected.dq, tolerance);
   expect_close("dk", e.dk, expected.dk, tolerance);
   expect_close("dv", e.dv, expected.dv, tolerance);

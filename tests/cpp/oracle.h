@@ -41,6 +41,10 @@ class Oracle {
     Expected all{Sums(out_.size()),  Sums(d_lse_.size()), Sums(q_.size()),     Sums(k_.size()),    Sums(v_.size()),
                  Sums(bias_.size()), Sums(alpha_.size()), Sums(delta_.size()), Sums(sinks_.size())};
     for (int row = 0; row < c_.batch * c_.heads * c_.queries; ++row) add_row(row, all);
+    if (is_float8(c_.out_dtype())) {
+      const double largest = decode(largest_bits(c_.out_dtype()), c_.out_dtype());
+      for (double& x : all.out.values) x = std::clamp(x, -largest, largest);
+    }
     return all;
   }
 
@@ -51,12 +55,12 @@ class Oracle {
     double by_product, by_gate;  // its derivatives by q . k and by alpha * delta
   };
 
-  Index key_index(const Place& place, int h, int j) const {
-    return {place.key_batch, j, h / (c_.heads / c_.kv_heads), 0};
-  }
+  int kv_head(int h) const { return h / (c_.heads / c_.kv_heads); }
+  Index key_index(const Place& place, int h, int j) const { return {place.key_batch, j, kv_head(h), 0}; }
 
   Score score(const Place& place, int b, int h, int i, int j) const {
     double x = dot(&q_[e_.q.position({b, i, h, 0})], &k_[e_.k.position(key_index(place, h, j))], c_.head_dim);
+    x *= e_.q_descale.at(place.sequence, kv_head(h)) * e_.k_descale.at(place.sequence, kv_head(h));
     double gate_slope = 1;
     if (terms_.gate) {
       const double gate = alpha_[e_.alpha.position({b, i, h, 0})] * delta_[e_.delta.position(key_index(place, h, j))];
@@ -113,12 +117,13 @@ class Oracle {
 
     const double mean = dot(&d_out_[out_at], &out_[out_at], c_.value_dim) - d_lse_[row];
     if (of_sink != 0) all.d_sinks.add(h, -mean * of_sink / sum);
+    const double to_out = e_.v_descale.at(place.sequence, kv_head(h)) / e_.out_scale.at(place.sequence, kv_head(h));
     for (const auto& [j, value, by_product, by_gate] : scores) {
       const Index key = key_index(place, h, j);
       const std::size_t k_at = e_.k.position(key), v_at = e_.v.position(key);
       const double weight = std::exp(value - largest) / sum, kept = survival(place, h, j);
       const double d_score = weight * (kept * dot(&d_out_[out_at], &v_[v_at], c_.value_dim) - mean);
-      all.out.add_multiple(out_at, kept * weight, &v_[v_at], c_.value_dim);
+      all.out.add_multiple(out_at, kept * weight * to_out, &v_[v_at], c_.value_dim);
       if (!c_.has_backward()) continue;
       all.dv.add_multiple(v_at, kept * weight, &d_out_[out_at], c_.value_dim);
       all.dq.add_multiple(q_at, by_product * d_score, &k_[k_at], c_.head_dim);
