@@ -39,17 +39,24 @@ def attend_directly(
         return None
     if type(backend) is not str or forward_ad._current_level >= 0:
         return None
+    tracks_gradients = torch.is_grad_enabled()
+    if q.is_neg() or k.is_neg() or v.is_neg():
+        return None
+    if tracks_gradients and (q.requires_grad or k.requires_grad or v.requires_grad):
+        return None
+    others: tuple[Any, ...] = terms
     if precision is not None:
         descale, _, out_scale = precision
         if descale is not None and type(descale) not in (tuple, list):
             return None
-        for factor in (*(descale or ()), out_scale):
-            if type(factor) is not float and isinstance(factor, Tensor) and (factor.requires_grad or factor.is_neg()):
-                return None
-    tracks_gradients = torch.is_grad_enabled()
-    for tensor in (q, k, v, *terms):
-        if tensor is not None and (
-            not isinstance(tensor, Tensor) or (tracks_gradients and tensor.requires_grad) or tensor.is_neg()
+        others = *terms, *(descale or ()), out_scale
+    for x in others:
+        # What is no tensor, the core takes as a number or declines.
+        if (
+            x is not None
+            and type(x) is not float
+            and isinstance(x, Tensor)
+            and (x.is_neg() or (tracks_gradients and x.requires_grad))
         ):
             return None
     # Without a cache, a mask's tensors may call for the gather.

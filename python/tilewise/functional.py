@@ -182,7 +182,8 @@ def attention(
     ):
         cache = cu_seqlens_q, kv_lengths, page_table, kv_indices
         tensors, numbers = (bias, alibi_slopes, sinks), (scale, softcap, skip_threshold)
-        precision = None if descale is out_dtype is out_scale is None else (descale, out_dtype, out_scale)
+        is_default = descale is None and out_dtype is None and out_scale is None
+        precision = None if is_default else (descale, out_dtype, out_scale)
         result = attend_directly(q, k, v, mask, cache, tensors, numbers, precision, return_lse, deterministic, backend)
         if result is not None:
             return result

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,7 +71,7 @@ def _exact(case: Case, outliers: bool) -> Tensor:
 
 def _attend(case: Case, inputs: Inputs, backend: str) -> Tensor:
     call = TilewiseCall(case, inputs)
-    arguments = call.arguments(inputs.term.tensors) | {"backend": backend}
+    arguments: dict[str, Any] = call.arguments(inputs.term.tensors) | {"backend": backend}
     out: Tensor = tw.attention(*map(call.laid_out, inputs[:3]), **arguments)
     return out
 
