@@ -14,6 +14,7 @@ from support.caches import Cache, check_gradients
 from support.known_masks import KINDS, Masks
 from support.layouts import PackedMasks, Packing
 from support.oracle import assert_accurate
+from support.precision import BF16, E4M3, E5M2, FP32, Stored, Types, assert_same_values, check, each_of
 from support.targets import CPU, CUDA, Inputs, Results, Size, on
 from support.term_oracle import assert_terms_accurate
 from support.terms import TermResults, random_terms, run_terms
@@ -230,3 +231,34 @@ def test_appending_leaves_out_the_tokens_without_a_slot(target, paged):
     tables = (None if x is None else torch.tensor(x, dtype=torch.int32, device=target.device) for x in (lengths, table))
     tw.append_kv(*caches, new.to(target.device), new.to(target.device), *tables)
     assert all(cache.cpu().equal(expected) for cache in caches)
+
+
+@pytest.mark.parametrize(("types", "dim"), [(Types(E4M3, E4M3, E4M3), 128), (Types(E5M2, E5M2, FP32), 88)], ids=str)
+def test_packed_float8(target, types, dim):
+    masks = packed()
+    check(target, Stored.random(types, masks, dim), masks, masks.causal())
+
+
+@each_of([Types(BF16, E4M3, FP32), Types(E4M3, E4M3, BF16)])
+def test_a_float8_cache_under_chunks_and_split_keys(target, types):
+    cache = mixed_chunks(3, keys=700)
+    check(target, types, cache, cache.window(600))
+
+
+def test_gradients_with_float32_output(target):
+    masks = packed()
+    inputs, known = CPU.having(target.dtype).inputs(masks.size), masks.causal()
+    inputs = inputs._replace(d_out=inputs.d_out.float())
+    layout = {name: x.to(target.device) for name, x in known.layout.items()}
+    results = target.given(**layout, out_dtype=FP32).run(Inputs(*(x.to(target.device) for x in inputs)), known.mask)
+    assert_accurate(Results(results.out.cpu().to(target.dtype), *(x.cpu() for x in results[1:])), inputs, known.visible)
+
+
+def test_appending_to_float8_leaves_out_the_tokens_without_a_slot(target):
+    new = CPU.having(target.dtype).inputs(Size(1, 3), 40).k
+    expected, lengths = torch.zeros(2, 8, 2, 40, dtype=E4M3), torch.tensor([7, INT32.max], device=target.device)
+    caches, descale = [expected.to(target.device, copy=True) for _ in "kv"], torch.full((2, 2), 0.25).to(target.device)
+    expected[0, 7] = (new[0, 0] * 4).to(E4M3)
+    tw.append_kv(*caches, new.to(target.device), new.to(target.device), lengths, descale=(descale, 0.25))
+    for cache in caches:
+        assert_same_values(cache, expected)

@@ -134,7 +134,8 @@ class Cache(Masks):
         """With NaN past each length along its key axis."""
         unused = self.is_unused[:, 0, 0]
         unused = unused if len(x) == len(unused) else unused.all(0, keepdim=True)
-        return x.masked_fill(unused.view(len(x), *(-1 if a == axis else 1 for a in range(1, x.dim()))), math.nan)
+        unused = unused.view(len(x), *(-1 if a == axis else 1 for a in range(1, x.dim())))
+        return torch.where(unused, x.new_full((), math.nan), x)  # float8 has no masked_fill
 
     def call(self, device, inputs, known, terms=NO_TERMS) -> Call:
         layout = dict(known.layout)

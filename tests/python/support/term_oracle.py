@@ -10,7 +10,7 @@ from support.targets import Inputs
 from support.terms import TermResults, Terms, differentiate_terms, run_terms
 
 # The relative error of a GPU's tanh instruction.
-_TANH_ERROR = 2**-11
+TANH_ERROR = 2**-11
 
 
 def kept_by_dropout(masks, probability, seed):
@@ -29,7 +29,7 @@ def kept_by_dropout(masks, probability, seed):
     return torch.from_numpy(noise >= int(probability * 2**32)).to(masks.device)
 
 
-class _Formulas:
+class Formulas:
     """Plain attention with every step rounded to `dtype`. It keeps what `magnitudes` needs of the last call."""
 
     def __init__(self, masks, visible, kept, scale, dtype):
@@ -105,7 +105,7 @@ def assert_terms_accurate(results: TermResults, inputs: Inputs, terms: Terms, ma
     kept = kept_by_dropout(masks, terms.dropout, terms.dropout_seed) if terms.dropout else None
 
     def formulas(dtype):
-        return _Formulas(masks, known.visible, kept, scale, dtype)
+        return Formulas(masks, known.visible, kept, scale, dtype)
 
     dtypes = {f"d_{name}": x.dtype for name, x in terms.differentiable.items()}
     dtypes["lse"] = torch.promote_types(dtype, torch.float32)
@@ -117,7 +117,7 @@ def assert_terms_accurate(results: TermResults, inputs: Inputs, terms: Terms, ma
     slack = 0
     if dtype.itemsize == 2:  # lse is float32 whatever the inputs are, so it has a float32 yardstick
         plain = plain._replace(lse=formulas(torch.float32).outputs(inputs, terms)[1])
-        slack = float(oracle.largest_capped) * _TANH_ERROR
+        slack = float(oracle.largest_capped) * TANH_ERROR
     hold_to_the_rule(results, exact, plain, dtype, list(results.present), stages, oracle.magnitudes(terms), slack)
 
 
@@ -127,10 +127,10 @@ def assert_outputs_accurate(results: TermResults, inputs: Inputs, terms: Terms, 
     dtype = inputs.q.dtype
     assert (results.out.dtype, results.lse.dtype) == (dtype, torch.float32)
     kept = kept_by_dropout(masks, terms.dropout, terms.dropout_seed) if terms.dropout else None
-    formulas = {x: _Formulas(masks, known.visible, kept, scale, x) for x in (torch.float64, torch.float32, dtype)}
+    formulas = {x: Formulas(masks, known.visible, kept, scale, x) for x in (torch.float64, torch.float32, dtype)}
     outputs = {x: formulas[x].outputs(inputs, terms) for x in formulas}
     exact, plain = outputs[torch.float64], (outputs[dtype][0], outputs[torch.float32][1])
-    slack = float(formulas[torch.float64].largest_capped) * _TANH_ERROR if dtype.itemsize == 2 else 0
+    slack = float(formulas[torch.float64].largest_capped) * TANH_ERROR if dtype.itemsize == 2 else 0
     # A long sum cancels, and in float32 it shows the roundings of its terms.
     magnitudes = {"out": inputs.v.abs().mean().item()} if dtype == torch.float32 else None
     for entry in range(len(inputs.q)):
