@@ -33,7 +33,9 @@ inline double magnitude_of(unsigned bits, DType dtype) {
   const int mantissa = mantissa_bits(dtype);
   const int exponent = std::max(1U, bits >> mantissa);
   const int bias = static_cast<int>(sign_bit(dtype) / 2 >> mantissa) - 1;
-  return std::ldexp(bits - ((exponent - 1) << mantissa), exponent - bias - mantissa);
+  // Tests spend much of their time here, and ldexp is slow.
+  const auto last_place = std::bit_cast<double>(std::int64_t{1023 + exponent - bias - mantissa} << 52);
+  return (bits - ((exponent - 1) << mantissa)) * last_place;
 }
 
 // Infinity follows it, except in e4m3, where NaN does.

@@ -10,6 +10,7 @@
 #include "cache/spare_keys.h"
 #include "cache/transfer.h"
 #include "case.h"
+#include "float8_values.h"
 #include "stand_ins/gpus.h"
 #include "tables.h"
 #include "tilewise/cache.h"
@@ -42,21 +43,25 @@ class RandomAppend {
   void check() {
     const int heads = pick(1, 3);
     const int tokens = packed_ ? origins_.values.back() + pick(0, 2) : counts_[0];
-    const auto [k_cache, expected_k, k] = draw_side(tokens, heads);
-    const auto [v_cache, expected_v, v] = draw_side(tokens, heads);
+    const Side k = draw_side(tokens, heads), v = draw_side(tokens, heads);
     Cache cache{lengths_.tensor(device_)};
     if (paged_) cache.page_table = table_.tensor(device_);
     if (packed_) cache.cu_seqlens_q = origins_.tensor(device_);
     if (are_origins_bad_) origins_.values[pick(0, sequences_)] = pick(-9, 20);
-    append_kv(k_cache, v_cache, k, v, cache, {.threads = 2});
+    append_kv(k.cache, v.cache, k.tokens, v.tokens, cache, {.threads = 2}, k.descale.factor(), v.descale.factor());
     if (are_origins_bad_) return;  // only the sanitizers can then tell
-    append_by_loops(expected_k, k);
-    append_by_loops(expected_v, v);
+    append_by_loops(k);
+    append_by_loops(v);
     EXPECT_EQ(memory_[0], memory_[1]);
     EXPECT_EQ(memory_[3], memory_[4]);
   }
 
  private:
+  struct Side {
+    Tensor cache, copy, tokens;
+    FactorValues descale;
+  };
+
   int pick(int lowest, int highest) { return lowest + static_cast<int>(engine_() % (highest - lowest + 1)); }
   int capacity() const { return page_size_ * pages_each_; }
 
@@ -76,23 +81,32 @@ class RandomAppend {
     return tensor;
   }
 
-  // A cache, its copy, and the new tokens.
-  std::array<Tensor, 3> draw_side(int tokens, int heads) {
-    const auto dtype = static_cast<DType>(pick(0, 3));
+  Side draw_side(int tokens, int heads) {
+    const DType dtype = pick(0, 1) == 0 ? static_cast<DType>(pick(0, 3)) : kFloat8DTypes[pick(0, 1)];
+    const bool quantizes = is_float8(dtype) && pick(0, 2) != 0;
     const int columns = std::array{1, 3, 4, 8, 24, 400}.at(pick(0, 5));
-    const auto any = [&](int first, int second) {
+    const auto any = [&](int first, int second, DType of) {
       const auto rarely = [&](int most) { return pick(0, 4) == 0 ? pick(1, most) : 0; };
       const Index oddities{rarely(4), rarely(4), rarely(1)};
-      return draw({first, second, heads, columns}, dtype, oddities[0], oddities[1], oddities[2] != 0);
+      return draw({first, second, heads, columns}, of, oddities[0], oddities[1], oddities[2] != 0);
     };
-    const Tensor cache = paged_ ? any(sequences_ * pages_each_, page_size_) : any(sequences_, capacity());
+    const Tensor cache = paged_ ? any(sequences_ * pages_each_, page_size_, dtype) : any(sequences_, capacity(), dtype);
     Tensor copy = cache;
     const i64 lead = static_cast<u8*>(cache.data) - memory_.back().data();
     copy.data = memory_.emplace_back(memory_.back()).data() + lead;
-    return {cache, copy, any(packed_ ? 1 : sequences_, tokens)};
+    const Tensor source = any(packed_ ? 1 : sequences_, tokens, quantizes ? kDTypes[pick(0, 2)] : dtype);
+    if (!quantizes) return {cache, copy, source, {{}, {}}};
+    // Most random bits would saturate, or round to zero.
+    std::normal_distribution<double> normal;
+    for (std::size_t at = 0; at < memory_.back().size(); at += size_of(source.dtype)) {
+      write_element(&memory_.back()[at], source.dtype, normal(engine_));
+    }
+    const FactorChoice descale{static_cast<FactorChoice::Form>(pick(1, 4)), 0.007};
+    return {cache, copy, source, {{.batch = sequences_, .kv_heads = heads, .device = device_}, descale}};
   }
 
-  void append_by_loops(const Tensor& cache, const Tensor& tokens) const {
+  void append_by_loops(const Side& side) const {
+    const Tensor &cache = side.copy, &tokens = side.tokens;
     for (int b = 0; b < sequences_; ++b) {
       const int length = lengths_.values[b];
       for (int i = 0; length >= 0 && i < min(counts_[b], capacity() - length); ++i) {
@@ -101,9 +115,13 @@ class RandomAppend {
         for (int element = 0; element < cache.shape[2] * cache.shape[3]; ++element) {
           const int head = static_cast<int>(element / cache.shape[3]),
                     column = static_cast<int>(element % cache.shape[3]);
-          std::memcpy(element_of(cache, {page, paged_ ? (length + i) % page_size_ : length + i, head, column}),
-                      element_of(tokens, {packed_ ? 0 : b, packed_ ? origins_.values[b] + i : i, head, column}),
-                      size_of(cache.dtype));
+          u8* to = element_of(cache, {page, paged_ ? (length + i) % page_size_ : length + i, head, column});
+          const u8* from = element_of(tokens, {packed_ ? 0 : b, packed_ ? origins_.values[b] + i : i, head, column});
+          if (tokens.dtype == cache.dtype) {
+            std::memcpy(to, from, size_of(cache.dtype));
+          } else {
+            *to = encode(static_cast<float>(read_element(from, tokens.dtype) / side.descale.at(b, head)), cache.dtype);
+          }
         }
       }
     }
@@ -124,9 +142,30 @@ INSTANTIATE_TEST_SUITE_P(, Writes, testing::Values(Device{}, kSm80),
                          [](const auto& test) { return test.index == 0 ? "cpu" : "gpu"; });
 
 TEST_P(Writes, AppendChangesOnlyTheNewSlots) {
-  for (unsigned seed = 0; seed < 120; ++seed) {
+  for (unsigned seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
     RandomAppend(seed, GetParam(), GetParam() == kSm80 && seed % 2 == 0).check();
+  }
+}
+
+// The quotients lie on and beside every boundary, where a product with the reciprocal would round some the other way.
+// k moves in vectors, and v element by element.
+TEST_P(Writes, AppendRoundsTheQuotientToFloat8) {
+  constexpr float kDescale = 7;
+  for (const DType dtype : kFloat8DTypes) {
+    const std::vector<float> quotients = rounding_boundaries(dtype);
+    const Index shape{1, 1, 1, round_up(static_cast<int>(quotients.size()), 8)};
+    Array tokens(shape, DType::float32, Strides::contiguous, GetParam());
+    tokens.fill([&](Index at) { return quotients[at[3] % quotients.size()] * kDescale; });
+    const Array k(shape, dtype, Strides::contiguous, GetParam()), v(shape, dtype, Strides::unaligned, GetParam());
+    const Table lengths = Table::list({0});
+    append_kv(k.tensor(), v.tensor(), tokens.tensor(), tokens.tensor(), {lengths.tensor(GetParam())}, {}, kDescale,
+              kDescale);
+    const std::vector<double> given = tokens.values();
+    for (int i = 0; i < shape[3]; ++i) {
+      const unsigned expected = encode(static_cast<float>(given[i]) / kDescale, dtype);
+      for (const Array* cache : {&k, &v}) ASSERT_EQ(*element_of(cache->tensor(), {0, 0, 0, i}), expected) << given[i];
+    }
   }
 }
 
@@ -194,15 +233,20 @@ TEST_P(Writes, GradientsAreZeroPastEachLengthOnAnyKeyAxis) {
 }
 
 TEST(Transfers, MoveTheWidestUnitThatBothLayoutsAllow) {
-  const auto unit_bytes = [](int columns, Strides strides) {
-    const Array from({2, 1, 2, columns}, DType::float16, strides, kSm80),
-        to({2, 4, 2, columns}, DType::float16, Strides::heads_first, kSm80);
+  const auto unit_bytes = [](int columns, Strides strides, DType of_tokens = DType::float16,
+                             DType of_cache = DType::float16) {
+    const Array from({2, 1, 2, columns}, of_tokens, strides, kSm80),
+        to({2, 4, 2, columns}, of_cache, Strides::heads_first, kSm80);
     return cache::transfer_of(&from.tensor(), to.tensor()).unit_bytes;
   };
   EXPECT_EQ(unit_bytes(128, Strides::contiguous), 16);
   EXPECT_EQ(unit_bytes(12, Strides::contiguous), 8);
   EXPECT_EQ(unit_bytes(128, Strides::unaligned), 2);
   EXPECT_EQ(unit_bytes(128, Strides::dims_first), 2);
+  constexpr DType kFloat8 = DType::float8_e4m3fn;
+  EXPECT_EQ(unit_bytes(128, Strides::contiguous, kFloat8, kFloat8), 16);
+  EXPECT_EQ(unit_bytes(128, Strides::contiguous, DType::bfloat16, kFloat8), 8);
+  EXPECT_EQ(unit_bytes(12, Strides::contiguous, DType::bfloat16, kFloat8), 1);
 }
 
 }  // namespace
