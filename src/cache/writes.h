@@ -32,7 +32,11 @@ struct Transfer {
   // Share `first` of `step` equal shares of one token.
   TILEWISE_INLINE void move(Token token, int first, int step) const {
     if (quantizes) {
-      return from_type == FloatType::float32 ? quantize<float>(token, first, step) : quantize<u16>(token, first, step);
+      switch (from_type) {
+        case FloatType::bfloat16: return quantize<FloatType::bfloat16, u16>(token, first, step);
+        case FloatType::float16: return quantize<FloatType::float16, u16>(token, first, step);
+        default: return quantize<FloatType::float32, u32>(token, first, step);
+      }
     }
     switch (unit_bytes) {
       case 1: return copy<u8>(token, first, step);
@@ -54,26 +58,27 @@ struct Transfer {
     move_as<Unit>(token, first, step, [](Unit unit, int /*head*/) { return unit; });
   }
 
-  template <class Element>
+  // With the source's type a constant, a GPU's thread needs a quarter fewer registers.
+  template <FloatType From, class Bits>
   TILEWISE_INLINE void quantize(Token token, int first, int step) const {
-    unit_bytes == 1 ? quantize<Element, 1>(token, first, step) : quantize<Element, kQuantizedUnit>(token, first, step);
+    if (unit_bytes == 1) return quantize_by<From, Bits, 1>(token, first, step);
+    quantize_by<From, Bits, kQuantizedUnit>(token, first, step);
   }
 
   // A product with the reciprocal would be faster, but would not always round as PyTorch's quotient does.
-  template <class Element, int Count>
-  TILEWISE_INLINE void quantize(Token token, int first, int step) const {
-    move_as<Vector<Element, Count>>(token, first, step, [&](Vector<Element, Count> wide, int head) {
+  template <FloatType From, class Bits, int Count>
+  TILEWISE_INLINE void quantize_by(Token token, int first, int step) const {
+    move_as<Vector<Bits, Count>>(token, first, step, [&](Vector<Bits, Count> wide, int head) {
       const float divisor = descale.at(token.sequence, head);
       Vector<u8, Count> narrow;
       TILEWISE_UNROLL
-      for (int i = 0; i < Count; ++i)
-        narrow.elements[i] = round_to_float8(value_of(wide.elements[i]) / divisor, to_type);
+      for (int i = 0; i < Count; ++i) {
+        const float x = From == FloatType::float32 ? float_with_bits(wide.elements[i]) : widen(wide.elements[i], From);
+        narrow.elements[i] = round_to_float8(x / divisor, to_type);
+      }
       return narrow;
     });
   }
-
-  TILEWISE_INLINE float value_of(float element) const { return element; }
-  TILEWISE_INLINE float value_of(u16 element) const { return widen(element, from_type); }
 
   // Stores convert(unit, head) for each unit.
   template <class Unit, class Convert>

@@ -44,21 +44,20 @@ TILEWISE_INLINE float widen_float8(u32 bits, FloatType type) {
 }
 
 // To the nearest, ties to even. What is too large, infinity included, becomes the largest finite value.
-TILEWISE_INLINE u8 round_to_float8(float x, FloatType type) {
+TILEWISE_INLINE u32 round_to_float8(float x, FloatType type) {
   const bool is_e4m3 = type == FloatType::e4m3;
   const int dropped = is_e4m3 ? 20 : 21;  // bits of the mantissa
   const u32 least_normal = bits_of(is_e4m3 ? 0x1p-6F : 0x1p-14F);
   const u32 magnitude = bits_of(x) & 0x7FFFFFFF;
-  if (magnitude > 0x7F800000) return 0x7F;
+  const u32 limited = min(magnitude, bits_of(is_e4m3 ? 448.0F : 57344.0F));
+  const u32 exponent = max(limited & 0x7F800000, least_normal);
 
-  const u32 sign = bits_of(x) >> 24 & 0x80;
-  if (magnitude < least_normal) {
-    // The last place of this sum is that of a subnormal, so the addition does the rounding.
-    const u32 anchor = least_normal + (dropped << 23);
-    return sign | (bits_of(float_with_bits(magnitude) + float_with_bits(anchor)) - anchor);
-  }
-  const u32 rebased = min(magnitude, bits_of(is_e4m3 ? 448.0F : 57344.0F)) - least_normal + (1 << 23);
-  return sign | (rebased + (1 << (dropped - 1)) - 1 + (rebased >> dropped & 1)) >> dropped;
+  // The last place of this sum is that of the result, so the addition does the rounding. The steps that it counts
+  // include a normal value's leading one, which carries into the exponent.
+  const u32 anchor = exponent + (dropped << 23);
+  const u32 steps = bits_of(float_with_bits(limited) + float_with_bits(anchor)) - anchor;
+  const u32 sign = bits_of(x) >> 24 & 0x80, if_nan = magnitude > 0x7F800000 ? 0x7F : 0;
+  return sign | if_nan | (((exponent - least_normal) >> dropped) + steps);
 }
 
 }  // namespace tilewise

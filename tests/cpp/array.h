@@ -51,7 +51,8 @@ inline double decode(unsigned bits, DType dtype) {
 
 // The nearest pattern; of two, the even one. Float8 saturates.
 inline std::uint16_t encode(double x, DType dtype) {
-  if (std::isnan(x)) return sign_bit(dtype) - 1;
+  const unsigned sign = std::signbit(x) ? sign_bit(dtype) : 0;
+  if (std::isnan(x)) return sign | (sign_bit(dtype) - 1);
   const unsigned highest = largest_bits(dtype) - (is_float8(dtype) ? 1 : 0);
   unsigned below = 0;
   for (unsigned step = sign_bit(dtype) / 2; step != 0; step /= 2) {
@@ -59,7 +60,7 @@ inline std::uint16_t encode(double x, DType dtype) {
   }
   const double middle = (magnitude_of(below, dtype) + magnitude_of(below + 1, dtype)) / 2;
   const bool up = std::abs(x) > middle || (std::abs(x) == middle && below % 2 == 1);
-  return (below + (up ? 1 : 0)) | (std::signbit(x) ? sign_bit(dtype) : 0);
+  return (below + (up ? 1 : 0)) | sign;
 }
 
 // Of an element of at most 32 bits, at any address.

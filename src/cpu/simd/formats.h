@@ -118,20 +118,13 @@ struct Float8 {
     return Float16::widen(moved ^ ((moved + 0x80) & 0x4000)) * 0x1p8F;
   }
 
+  // round_to_float8 has no branch, so the compiler turns this loop into vector instructions.
   TILEWISE_INLINE static Vector narrow(Floats x) {
-    constexpr bool kIsE4m3 = Type == Format::e4m3;
-    constexpr int kExtraBits = kIsE4m3 ? 20 : 21;  // of a float's mantissa
-    constexpr float kSmallestNormal = kIsE4m3 ? 0x1p-6F : 0x1p-14F, kLargest = kIsE4m3 ? 448 : 57344;
-    constexpr u32 kExtraBias = (127 - (kIsE4m3 ? 7 : 15)) << 23, kNan = 0x7F;
-    // Its last bit is worth that of a subnormal: adding the two aligns and rounds the latter.
-    constexpr float kAnchor = kSmallestNormal * (1 << kExtraBits);
-
-    const Words bits = bit_cast<Words>(x);
-    const Floats magnitude = minimum(bit_cast<Floats>(bits & ~kSignBit), splat(kLargest));
-    const Words normal = round_off(bit_cast<Words>(magnitude) - kExtraBias, kExtraBits);
-    const Words subnormal = bit_cast<Words>(magnitude + kAnchor) - bit_cast<u32>(kAnchor);
-    const Words number = (magnitude < kSmallestNormal ? subnormal : normal) | (bits & kSignBit) >> 24;
-    return __builtin_convertvector(x == x ? number : kNan, Vector);
+    float wide[kLanes];
+    u32 codes[kLanes];
+    write(wide, x);
+    for (int lane = 0; lane < kLanes; ++lane) codes[lane] = round_to_float8(wide[lane], Type);
+    return __builtin_convertvector(read<Words>(codes), Vector);
   }
 };
 
