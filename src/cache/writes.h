@@ -30,8 +30,9 @@ struct Transfer {
   precision::Multiplier descale;
 
   // Share `first` of `step` equal shares of one token.
+  template <bool MayQuantize>
   TILEWISE_INLINE void move(Token token, int first, int step) const {
-    if (quantizes) {
+    if (MayQuantize && quantizes) {
       switch (from_type) {
         case FloatType::bfloat16: return quantize<FloatType::bfloat16, u16>(token, first, step);
         case FloatType::float16: return quantize<FloatType::float16, u16>(token, first, step);
@@ -119,12 +120,14 @@ struct Writes {
   // One for each token of each transfer.
   TILEWISE_INLINE i64 tasks() const { return i64{batch} * tokens * transfer_count; }
 
+  template <bool MayQuantize = true>
   TILEWISE_INLINE void run(i64 task, int first = 0, int step = 1) const {
     const int entry = static_cast<int>(task / transfer_count / tokens);
     const int token = static_cast<int>(task / transfer_count % tokens);
     const Destination destination = destination_of(entry, token);
     const mask::KeyRow row = row_of(destination);
-    if (row.exists()) transfers[task % transfer_count].move({entry, token, destination.sequence, row}, first, step);
+    if (!row.exists()) return;
+    transfers[task % transfer_count].move<MayQuantize>({entry, token, destination.sequence, row}, first, step);
   }
 
   TILEWISE_INLINE mask::KeyRow row_of(Destination destination) const {

@@ -13,7 +13,9 @@ void launch_writes(const cache::Writes& writes, const Stream& stream) {
   for (const cache::Transfer& transfer : writes.transfers) units = max(units, i64{transfer.heads} * transfer.units);
   const int threads = static_cast<int>(min<i64>(round_up<i64>(units, kWarp), kHelperThreads));
   static const std::string source = writing_source();
-  Module(stream, source).launch("write_tokens", {min(writes.tasks(), kMostBlocks), threads}, &writes);
+  const bool quantizes = writes.transfers[0].quantizes || writes.transfers[1].quantizes;
+  Module(stream, source)
+      .launch(quantizes ? "write_tokens" : "copy_tokens", {min(writes.tasks(), kMostBlocks), threads}, &writes);
 }
 
 }  // namespace tilewise::cuda
