@@ -22,9 +22,9 @@ class CudaBackend final : public Backend {
 
   std::optional<std::string> refusal(const Problem& problem) const override {
     const Shape& shape = problem.shape();
-    if (problem.dtype() != DType::bfloat16 && problem.dtype() != DType::float16) {
+    if (problem.dtype() != DType::bfloat16 && problem.dtype() != DType::float16 && !is_float8(problem.dtype())) {
       return concat("q has dtype ", problem.dtype(),
-                    "; the GPU kernels take bfloat16 and float16, so cast q, k and v to one of those");
+                    "; the GPU kernels take bfloat16, float16 and float8, so cast q, k and v to one of those");
     }
     if (shape.head_dim > kLatentHeadDim || shape.value_dim > kLatentValueDim) {
       return concat("the head dims are ", shape.head_dim, " and ", shape.value_dim, "; the GPU kernels take up to ",

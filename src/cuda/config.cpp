@@ -6,6 +6,7 @@
 #include <span>
 
 #include "cuda/staging.h"
+#include "precision/lower.h"
 #include "scores/lower.h"
 
 namespace tilewise::cuda {
@@ -32,6 +33,23 @@ BiasPath best_path(const Tensor& bias) {
   // An empty one may have no address, which a tensor map needs.
   if (bias.elements() == 0 || bias.shape[3] % 2 != 0 || !comes_in_runs_of(2)) return BiasPath::elements;
   return bias.dtype != DType::float32 && comes_in_runs_of(kVectorColumns) ? BiasPath::tiles : BiasPath::pairs;
+}
+
+Types types_of(const Problem& problem) {
+  const FloatType q = precision::float_type_of(problem.dtype());
+  const auto& bias = problem.terms().bias;
+  const FloatType fits_bias = bias && bias->dtype == DType::float16 ? FloatType::float16 : FloatType::bfloat16;
+  return {q, precision::float_type_of(problem.k().dtype), precision::float_type_of(problem.out_dtype()),
+          is_float8(q) ? fits_bias : q, problem.has_float8()};
+}
+
+// What a loop for one head cannot read, a copy converts first: float8 without such tensor cores, and a float32 output
+// on its way back.
+Types types_by_head(const Workload& workload) {
+  Types types = workload.types;
+  if (workload.family != Family::sm90 || !is_float8(types.q)) types.q = types.keys = types.element;
+  if (workload.pass == Pass::backward) types.out = types.element;
+  return types;
 }
 
 BiasPath path_in(const Sweep& sweep) {
@@ -71,6 +89,18 @@ std::optional<TileShape> tile_that_terms_force(const Workload& workload, const S
   return TileShape{128, sweep.value_dim <= 128 ? 128 : 64};
 }
 
+// Products and tiles take half the time and room, so a visit's fixed costs weigh twice as much.
+TileShape float8_tile(const Workload& workload, const Sweep& sweep) {
+  const scores::Kinds& kinds = workload.terms.kinds;
+  if (has_tile_terms(kinds)) return {128, kinds.bias == scores::Bias::per_element || sweep.value_dim > 128 ? 64 : 128};
+  if (workload.band_width < 2048 || workload.shape.queries <= 128 || workload.packed || workload.cached)
+    return {128, 128};
+  if (sweep.value_dim == 64 || sweep.value_dim == 128) return {192, 128};
+  // P V then fits the registers of the scores in one piece. Another width rounds differently.
+  if (sweep.value_dim == 256 || workload.deterministic) return {128, 128};
+  return {sweep.value_dim == 96 ? 192 : 128, sweep.value_dim};
+}
+
 // Masks in general get tiles that divide the usual blocks of 128 x 128. Others pay only under a wide band.
 TileShape hopper_forward_tile(const Workload& workload, const Sweep& sweep) {
   if (const auto tile = tile_that_terms_force(workload, sweep)) return *tile;
@@ -90,7 +120,7 @@ TileShape hopper_forward_tile(const Workload& workload, const Sweep& sweep) {
 std::vector<Sweep> hopper_sweeps(const Workload& workload, Sweep sweep) {
   sweep.stages = 2;
   if (workload.pass == Pass::forward) {
-    sweep.tile = hopper_forward_tile(workload, sweep);
+    sweep.tile = (sweep.multiplies_float8() ? float8_tile : hopper_forward_tile)(workload, sweep);
     sweep.warps = sweep.tile.queries / kWarpRows;
     return {sweep};
   }
@@ -178,6 +208,7 @@ std::vector<Sweep> sweeps_by_head(const Workload& workload) {
   sweep.sums_dk = sweep.sums_dv = workload.pass == Pass::backward;
   sweep.ordered = sweep.sums_dk && workload.deterministic;
   sweep.terms.bias_path = path_in(sweep);
+  sweep.types = types_by_head(workload);
   if (sweep.is_hopper()) {
     std::vector<Sweep> sweeps = hopper_sweeps(workload, sweep);
     for (Sweep& each : sweeps) {
@@ -194,15 +225,13 @@ std::vector<Sweep> sweeps_by_head(const Workload& workload) {
   return {sweep};
 }
 
-constexpr int kReservedBytes = 1024;  // of shared memory, by each block
-
-int multiprocessor_bytes(Family family) { return shared_bytes_of(family) + kReservedBytes; }
-
 int tile_bytes(int rows, int columns) { return rows * ceil_div(columns, kPanelColumns) * kPanelRowBytes; }
 
+int key_tile_bytes(const Sweep& sweep, int dim) { return tile_bytes(sweep.tile.keys, words_of(dim, sweep.types.keys)); }
+
 int grouped_bytes(const Sweep& sweep) {
-  return tile_bytes(sweep.tile.queries + sweep.tile.keys, sweep.head_dim) +
-         tile_bytes(sweep.tile.keys, sweep.values_in_keys ? sweep.head_dim : sweep.value_dim);
+  return tile_bytes(sweep.tile.queries, sweep.head_dim) + key_tile_bytes(sweep, sweep.head_dim) +
+         key_tile_bytes(sweep, sweep.values_in_keys ? sweep.head_dim : sweep.value_dim);
 }
 
 // For sequences of about this many queries.
@@ -211,6 +240,8 @@ Sweep grouped_sweep(const Workload& workload, int queries) {
   sweep.terms = {.kinds = workload.terms.kinds};
   // Each lane reads its own elements of any bias.
   if (sweep.terms.kinds.bias != scores::Bias::none) sweep.terms.kinds.bias = scores::Bias::per_element;
+  sweep.types = workload.types;
+  if (is_float8(sweep.types.keys)) sweep.types.element = FloatType::float16;
   sweep.grouped = true;
   sweep.indexed = workload.indexed;
   sweep.values_in_keys = workload.values_in_keys && workload.is_latent();
@@ -227,18 +258,21 @@ Sweep grouped_sweep(const Workload& workload, int queries) {
                 sweep.head_dim <= 128 ? 64 : 32};
   sweep.warps = sweep.tile.queries / kWarpRows * value_shares_of(sweep.value_dim);
 
-  // Each block has about one tile in flight. More than this gains nothing, and leaves more to merge.
-  constexpr int kBytesInFlight = 64 << 10;
   constexpr int kWarpsInRegisters = 8;
-  const int blocks_in_memory = multiprocessor_bytes(sweep.family) / (grouped_bytes(sweep) + kReservedBytes);
-  sweep.resident_blocks = min(min(blocks_in_memory, kWarpsInRegisters / sweep.warps),
-                              ceil_div(kBytesInFlight, tile_bytes(sweep.tile.keys, sweep.head_dim)));
+  const int blocks_in_memory =
+      (shared_bytes_of(sweep.family) + kReservedBytes) / (grouped_bytes(sweep) + kReservedBytes);
+  sweep.resident_blocks = min(blocks_in_memory, kWarpsInRegisters / sweep.warps);
   return sweep;
 }
 
 // Whether many queries need a grouped sweep too.
 bool needs_groups(const Workload& workload) {
   if (workload.indexed || workload.is_latent()) return true;
+  if (workload.cached && is_float8(workload.types.keys)) {
+    // Only this loop widens a cache in place. Hopper's needs none of that, but room for all of V, transposed.
+    return workload.family != Family::sm90 || !is_float8(workload.types.q) || workload.has_sparse_cache ||
+           workload.deterministic;
+  }
   // The sm80 loop for one head has no registers for pages. Deterministic, a cache rounds alike in any layout.
   return workload.cached && workload.family != Family::sm90 &&
          (workload.page_size > 0 || workload.packed || workload.deterministic);
@@ -274,6 +308,12 @@ std::vector<Sweep> forward_sweeps(const Workload& workload) {
 
 bool starts_with(const Tensor& k, const Tensor& v) {
   return k.data == v.data && k.strides == v.strides && k.shape[3] >= v.shape[3];
+}
+
+bool spans_more_than_it_holds(const Problem& problem) {
+  constexpr int kLongestTile = 128;
+  const i64 spanned = i64{problem.layout().sequences(problem.shape())} * (problem.shape().keys - kLongestTile);
+  return problem.layout().is_paged() && spanned > 2 * problem.k().shape[0] * problem.k().shape[1];
 }
 
 // With boxes of fewer than 8 keys TMA is slower than the sm80 loop, and its coordinates have 31 bits.
@@ -318,13 +358,14 @@ Workload Workload::of(const Problem& problem, Pass pass, Family family, const Gr
           .page_size = page_size,
           .indexed = indexed,
           .indices_per_query = indexed && layout.indices->shape[2] > 1 && layout.indices->strides[2] != 0,
-          .values_in_keys = starts_with(problem.k(), problem.v())};
+          .values_in_keys = starts_with(problem.k(), problem.v()),
+          .has_sparse_cache = spans_more_than_it_holds(problem),
+          .types = types_of(problem)};
 }
 
 int Sweep::shared_bytes() const {
   if (is_hopper()) return shared_bytes_of(family);
-  // So much that no more blocks fit than the dealing counts on.
-  if (grouped) return max(grouped_bytes(*this), multiprocessor_bytes(family) / (resident_blocks + 1));
+  if (grouped) return grouped_bytes(*this);
   constexpr int kWalkBytes = 256;
   const int keys_and_values = tile_bytes(tile.keys, head_dim) + tile_bytes(tile.keys, value_dim);
   const int terms_bytes = tile_terms_bytes(terms.kinds, tile.queries, tile.keys);

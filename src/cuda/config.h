@@ -12,10 +12,12 @@ namespace tilewise::cuda {
 constexpr int kMaxHeadDim = 256;
 constexpr int kLatentHeadDim = 576, kLatentValueDim = 512;  // MLA's; forward only
 constexpr int kSmallestTile = 32;
+constexpr int kReservedBytes = 1024;  // of shared memory, by each block
 
 // A pass's score terms, and how it gets at a bias with a value for each element.
 struct Terms {
   static Terms of(const Problem& problem, const Gradients* gradients);
+  bool operator==(const Terms&) const = default;
 
   scores::Kinds kinds;
   bool wide_bias = false;                   // float32
@@ -41,6 +43,8 @@ struct Workload {
   int page_size = 0;                                // 0 without a page table
   bool indexed = false, indices_per_query = false;  // forward only
   bool values_in_keys = false;                      // whether v is the first columns of k
+  bool has_sparse_cache = false;                    // whether its sequences could span far more keys than it holds
+  Types types;                                      // of the caller's tensors
 
   bool is_latent() const { return max(shape.head_dim, shape.value_dim) > kMaxHeadDim; }
 };
@@ -55,6 +59,7 @@ struct Sweep {
   int resident_blocks = 1;  // on one multiprocessor, as far as registers go
 
   Terms terms;
+  Types types;
 
   // Backward only. dQ goes with dK.
   bool sums_dk = false, sums_dv = false;
@@ -67,7 +72,9 @@ struct Sweep {
   bool indexed = false, values_in_keys = false, fixed_splits = false, deals_itself = false;
   mask::Interval served{0, kMaxLength + 1};  // the sequences with this many queries
 
+  bool operator==(const Sweep&) const = default;
   bool is_hopper() const { return family == Family::sm90 && !grouped; }
+  bool multiplies_float8() const { return is_hopper() && is_float8(types.q); }
   bool is_backward() const { return sums_dk || sums_dv; }
   int threads() const { return warps * kWarp + (is_hopper() ? kWarpgroup : 0); }
 

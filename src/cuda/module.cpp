@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 #include <unordered_map>
+#include <vector>
 
 #include "cuda/compiler.h"
 
@@ -21,13 +22,18 @@ class RelaxedCapture {
   CUstreamCaptureMode other_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
+struct Kernel {
+  CUfunction function = nullptr;
+  int shared_bytes = 0;  // that it may be launched with
+};
+
 }  // namespace
 
 // Never unloaded: a captured graph may still name its kernels.
 struct Module::Loaded {
   std::mutex mutex;  // its own, so that one compile does not hold up calls to other kernels
   CUmodule module = nullptr;
-  std::map<std::string, CUfunction, std::less<>> kernels;
+  std::map<std::string, Kernel, std::less<>> kernels;
 };
 
 Module::Module(const Stream& stream, const std::string& source) : stream_(stream) {
@@ -46,21 +52,42 @@ Module::Module(const Stream& stream, const std::string& source) : stream_(stream
   loaded_->module = module;
 }
 
+// Writing a variant's source takes a tenth of a short call's time, so each thread remembers where that led.
+Module::Module(const Stream& stream, const Variant& variant) : stream_(stream) {
+  struct Known {
+    int device;
+    Variant variant;
+    Loaded* loaded;
+  };
+  thread_local std::vector<Known> known;
+  for (const Known& each : known) {
+    if (each.device != stream.device() || each.variant != variant) continue;
+    loaded_ = each.loaded;
+    return;
+  }
+  loaded_ = Module(stream, attention_source(variant)).loaded_;
+  known.push_back({stream.device(), variant, loaded_});
+}
+
 void Module::launch_packed(const char* kernel, Grid grid, void** arguments) const {
   if (grid.blocks == 0) return;
   const Driver& api = driver();
   CUfunction function = nullptr;
   {
     const std::scoped_lock lock(loaded_->mutex);
-    if (const auto known = loaded_->kernels.find(kernel); known != loaded_->kernels.end()) {
-      function = known->second;
-    } else {
+    auto known = loaded_->kernels.find(kernel);
+    if (known == loaded_->kernels.end()) {
       const RelaxedCapture relaxed;
       api.check(api.module_function(&function, loaded_->module, kernel), "finding a kernel");
+      known = loaded_->kernels.emplace(kernel, Kernel{function}).first;
+    }
+    function = known->second.function;
+    if (grid.shared_bytes > known->second.shared_bytes) {
+      const RelaxedCapture relaxed;
       api.check(
           api.set_function_attribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, grid.shared_bytes),
           "reserving shared memory");
-      loaded_->kernels.emplace(kernel, function);
+      known->second.shared_bytes = grid.shared_bytes;
     }
   }
   CUlaunchAttribute early{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};

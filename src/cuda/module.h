@@ -6,6 +6,7 @@
 
 #include "core/portable.h"
 #include "cuda/driver.h"
+#include "cuda/variant.h"
 
 namespace tilewise::cuda {
 
@@ -20,6 +21,7 @@ class Module {
  public:
   // Safe from any thread, and while a graph is being captured.
   Module(const Stream& stream, const std::string& source);
+  Module(const Stream& stream, const Variant& variant);
 
   // Each argument points to the kernel's parameter. An empty grid launches nothing.
   template <class... Arguments>
@@ -34,7 +36,7 @@ class Module {
   void launch_packed(const char* kernel, Grid grid, void** arguments) const;
 
   const Stream& stream_;
-  Loaded* loaded_;
+  Loaded* loaded_ = nullptr;
 };
 
 }  // namespace tilewise::cuda

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "cuda/variant.h"
+#include "precision/lower.h"
 #include "scores/lower.h"
 
 namespace tilewise::cuda {
@@ -12,8 +13,8 @@ namespace {
 
 Scale scale_of(const Problem& problem, scores::Kinds terms) {
   const double unit = terms.changes_scores() ? 1 : std::abs(problem.scale());
-  return {static_cast<float>(problem.scale()), static_cast<float>(unit),
-          max(static_cast<float>(unit * kLog2E), std::numeric_limits<float>::denorm_min())};
+  const float log2 = max(static_cast<float>(unit * kLog2E), std::numeric_limits<float>::denorm_min());
+  return {static_cast<float>(problem.scale()), static_cast<float>(unit), log2, 1 / log2};
 }
 
 template <class T>
@@ -30,16 +31,18 @@ Workload workload_on_its_gpu(const Problem& problem, Pass pass, const Gradients*
 }
 
 Launches::Launches(const Call& call, const mask::Plan& plan, Arena& workspace)
-    : call_(call),
-      plan_(plan),
-      staging_(workspace),
-      q_(staging_.input(call.problem.q())),
-      k_(staging_.input(call.problem.k())),
-      v_(staging_.input(call.problem.v())),
-      out_(call.pass() == Pass::forward ? staging_.output(call.outputs.out) : staging_.input(call.outputs.out)) {
+    : call_(call), plan_(plan), staging_(workspace) {
   const Workload workload = workload_on_its_gpu(call.problem, call.pass(), call.gradients);
+  const std::vector<Sweep> sweeps = sweeps_for(workload);
+  const Types types = sweeps.front().types;
+  q_ = staging_.input(call.problem.q(), types.q);
+  k_ = staging_.input(call.problem.k(), types.keys);
+  v_ = staging_.input(call.problem.v(), types.keys);
+  out_ = call.pass() == Pass::forward ? staging_.output(call.outputs.out) : staging_.input(call.outputs.out, types.out);
+  if (sweeps.front().multiplies_float8()) value_tiles_ = take_value_tiles(sweeps.front(), workspace);
+
   i64 part_bytes = 0;
-  for (const Sweep& sweep : sweeps_for(workload)) {
+  for (const Sweep& sweep : sweeps) {
     if (sweep.grouped) {
       launches_.push_back({.sweep = sweep, .grouped = {workload, sweep, plan, machine_of(call.problem), workspace}});
       continue;
@@ -58,7 +61,7 @@ Launches::Launches(const Call& call, const mask::Plan& plan, Arena& workspace)
   if (call.pass() == Pass::forward) return;
 
   const Sweep& sweep = launches_.back().sweep;
-  d_out_ = staging_.input(call.gradients->d_out);
+  d_out_ = staging_.input(call.gradients->d_out, types.out);
   dq_ = staging_.output(call.gradients->dq);
   dk_ = staging_.output(call.gradients->dk);
   dv_ = staging_.output(call.gradients->dv);
@@ -73,20 +76,32 @@ i64 Launches::query_tiles() const {
   return i64{shape.batch} * shape.heads * plan_.tiles.sequences.tile_ids(plan_.tiles.visited);
 }
 
+ValueTiles Launches::take_value_tiles(const Sweep& sweep, Arena& workspace) const {
+  const mask::Sequences& sequences = plan_.tiles.sequences;
+  ValueTiles tiles{.owners = v_.batch, .per_head = sequences.tile_ids(plan_.tiles.visited)};
+  if (sequences.cached) {
+    tiles = {.owners = call_.problem.layout().sequences(call_.problem.shape()),
+             .per_head = ceil_div(sequences.keys, sweep.tile.keys)};
+  }
+  const i64 bytes = (tiles.count(v_.heads) + 1) * value_tile_bytes(sweep.tile.keys, sweep.value_dim);
+  tiles.data = take_whole_lines(workspace, bytes / i64{sizeof(float)});
+  return tiles;
+}
+
 TensorMaps Launches::tensor_maps(const Sweep& sweep) const {
   const auto map = [&](const Rows& rows, int tokens, int columns) {
     return tensor_map(rows, tokens, columns, plan_.tiles.sequences.packed);
   };
   const auto [queries, keys] = sweep.tile;
   const auto& bias = call_.problem.terms().bias;
-  TensorMaps maps{.q = map(q_, queries, sweep.head_dim)};
-  if (plan_.tiles.sequences.cached) {
-    std::tie(maps.k, maps.k_steps) = cache_map(k_, sweep.box_keys, sweep.head_dim);
-    std::tie(maps.v, maps.v_steps) = cache_map(v_, sweep.box_keys, sweep.value_dim);
-  } else {
-    maps.k = map(k_, keys, sweep.head_dim);
-    maps.v = map(v_, keys, sweep.value_dim);
-  }
+  const int key_words = words_of(sweep.head_dim, sweep.types.keys);
+  TensorMaps maps{.q = map(q_, queries, key_words)};
+  const auto map_keys = [&](const Rows& rows, int columns) {
+    return plan_.tiles.sequences.cached ? cache_map(rows, sweep.box_keys, columns)
+                                        : std::pair(map(rows, keys, columns), CacheSteps{});
+  };
+  std::tie(maps.k, maps.k_steps) = map_keys(k_, key_words);
+  if (!sweep.multiplies_float8()) std::tie(maps.v, maps.v_steps) = map_keys(v_, sweep.value_dim);
   if (bias && sweep.terms.bias_path == BiasPath::tiles) maps.bias = map(bias_rows(*bias), kWarpgroupRows, keys);
   if (sweep.is_backward()) maps.d_out = map(d_out_, queries, sweep.value_dim);
   return maps;
@@ -100,10 +115,6 @@ void Launches::enqueue(const Stream& stream) const {
     backward(stream);
   }
   staging_.copy_outputs(stream);
-}
-
-Module Launches::module_of(const Launch& launch, const Stream& stream) const {
-  return {stream, attention_source({launch.sweep, call_.problem.dtype(), call_.problem.scale() < 0}, plan_)};
 }
 
 template <class Params>
@@ -136,8 +147,7 @@ void Launches::run_grouped(const Launch& launch, const Module& module, const For
     const int threads = min(round_up(work.list.strips, kWarp), GroupList::kDealingThreads);
     module.launch("deal_strips", {.blocks = 1, .threads = threads, .starts_early = true}, &params, program);
   }
-  module.launch("attention_forward", {work.blocks, launch.sweep.threads(), launch.sweep.shared_bytes(), true}, &params,
-                program);
+  module.launch("attention_forward", {work.blocks, launch.sweep.threads(), work.shared_bytes, true}, &params, program);
   module.launch("merge_parts",
                 {.blocks = work.merging_blocks, .threads = work.merging_warps * kWarp, .starts_early = true}, &params);
 }
@@ -154,12 +164,18 @@ void Launches::forward(const Stream& stream) const {
       .tiles = plan_.tiles,
       .scale = scale_of(call_.problem, launches_.front().sweep.terms.kinds),
       .terms = scores::inputs_of(call_.problem),
-      .skip_counts = counts == nullptr ? nullptr : reinterpret_cast<u64*>(&counts->softmax_tested)};
+      .skip_counts = counts == nullptr ? nullptr : reinterpret_cast<u64*>(&counts->softmax_tested),
+      .scales = precision::scales_of(call_.problem),
+      .value_tiles = value_tiles_};
   for (const Launch& launch : launches_) {
+    const Module module(stream, Variant(launch.sweep, plan_, call_.problem.scale()));
+    if (launch.sweep.multiplies_float8()) {
+      module.launch("transpose_values", {value_tiles_.count(v_.heads) + 1, kHelperThreads}, &params);
+    }
     if (launch.sweep.grouped) {
-      run_grouped(launch, module_of(launch, stream), params);
+      run_grouped(launch, module, params);
     } else {
-      run_sweep(launch, stream, module_of(launch, stream), params);
+      run_sweep(launch, stream, module, params);
     }
   }
 }
@@ -186,7 +202,7 @@ void Launches::backward(const Stream& stream) const {
   term_gradients_.clear(stream);
   const Grid block_per_tile{query_tiles(), kHelperThreads};
   for (const Launch& launch : launches_) {
-    const Module module = module_of(launch, stream);
+    const Module module(stream, Variant(launch.sweep, plan_, call_.problem.scale()));
     if (&launch == &launches_.front()) module.launch("prepare_rows", block_per_tile, &params);
     run_sweep(launch, stream, module, params);
     if (launch.sweep.sums_dk) module.launch("finish_dq", block_per_tile, &params);

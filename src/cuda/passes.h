@@ -29,10 +29,10 @@ class Launches {
   void forward(const Stream& stream) const;
   void backward(const Stream& stream) const;
 
-  Module module_of(const Launch& launch, const Stream& stream) const;
   template <class Params>
   void run_sweep(const Launch& launch, const Stream& stream, const Module& module, Params params) const;
   void run_grouped(const Launch& launch, const Module& module, const ForwardParams& forward) const;
+  ValueTiles take_value_tiles(const Sweep& sweep, Arena& workspace) const;
   TensorMaps tensor_maps(const Sweep& sweep) const;
   i64 query_tiles() const;
 
@@ -40,7 +40,8 @@ class Launches {
   const mask::Plan& plan_;
   std::vector<Launch> launches_;
   Staging staging_;
-  Rows q_, k_, v_, out_;
+  Rows q_{}, k_{}, v_{}, out_{};
+  ValueTiles value_tiles_{};
 
   // Backward only.
   Rows d_out_{}, dq_{}, dk_{}, dv_{};

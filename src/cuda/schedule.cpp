@@ -81,6 +81,13 @@ int most_strips(const Workload& workload, const Sweep& sweep, const mask::TileMa
   return min(tiles.strips, queries / tiles.owned.size + queries / sweep.served.begin);
 }
 
+// On one multiprocessor. Each has about one tile of keys in flight, and more than this only leaves more to merge.
+int blocks_in_flight(const Sweep& sweep) {
+  constexpr int kBytesInFlight = 64 << 10;
+  const int of_block = sweep.tile.keys * sweep.head_dim * bytes_of(sweep.types.keys);
+  return min(sweep.resident_blocks, ceil_div(kBytesInFlight, of_block));
+}
+
 }  // namespace
 
 u32 owners_of(const Workload& workload) {
@@ -129,7 +136,13 @@ GroupWork::GroupWork(const Workload& workload, const Sweep& sweep, const mask::P
   const i64 runs = workload.indices_per_query ? queries : most_strips(workload, sweep, plan.tiles);
   const i64 tiles = owners * ((queries * group + runs * (tile_rows - 1)) / tile_rows);
   const i64 rows = clamp<i64>(group * (workload.indices_per_query ? 1 : queries), 1, tile_rows);
-  const int resident = machine.multiprocessors * sweep.resident_blocks;
+  const int fit = blocks_in_flight(sweep);
+  // Over several waves, half of many small blocks keep memory busy to the end, and finer parts would only cost time.
+  constexpr int kFewBlocks = 4;
+  const int counted = tiles > i64{fit} * machine.multiprocessors ? min(fit, kFewBlocks) : fit;
+  const int resident = machine.multiprocessors * counted;
+  // No more than that must fit.
+  shared_bytes = max(sweep.shared_bytes(), (machine.shared_bytes + kReservedBytes) / (fit + 1));
   const int candidates = workload.indexed ? plan.indices.count : shape.keys;
   const int entries = plan.tiles.stored && plan.tiles.entries > 1 ? shape.kv_heads : 1;
   const i64 strips = owners == 0 ? 0 : i64{shape.batch} * entries * plan.tiles.strips;

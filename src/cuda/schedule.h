@@ -17,6 +17,7 @@ struct GroupWork {
   GroupWork(const Workload& workload, const Sweep& sweep, const mask::Plan& plan, Machine machine, Arena& workspace);
 
   GroupList list{};
+  int shared_bytes = 0;
   i64 blocks = 0;  // enough for any lengths; those left over end at once
   i64 merging_blocks = 0;
   int merging_warps = 0;

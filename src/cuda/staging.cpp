@@ -6,6 +6,7 @@
 
 #include "cuda/module.h"
 #include "cuda/variant.h"
+#include "precision/lower.h"
 
 namespace tilewise::cuda {
 namespace {
@@ -13,45 +14,57 @@ namespace {
 constexpr i64 kMaxStride = (i64{1} << 40) / sizeof(u16) - 1;  // TMA's
 constexpr i64 kWrapStride = (i64{1} << 34) / sizeof(u16);     // kPackedSpan of these make 2^64 bytes
 
-Rows rows_of(const Tensor& tensor) {
+constexpr int kVectorBytes = kVectorColumns * sizeof(u16);
+
+Strided strided_of(const Tensor& tensor) {
+  const FloatType type = precision::float_type_of(tensor.dtype);
+  const int vector = kVectorBytes / bytes_of(type);
   // The stride of an axis with one entry means nothing, and may be anything.
-  const auto stride = [&](int axis) { return tensor.shape[axis] == 1 ? kVectorColumns : tensor.strides[axis]; };
+  const auto stride = [&](int axis) { return tensor.shape[axis] == 1 ? vector : tensor.strides[axis]; };
   const auto size = [&](int axis) { return static_cast<int>(tensor.shape[axis]); };
   // Pages of one token need no finer step than their own.
   const i64 token_stride = size(1) == 1 && stride(0) > 0 && stride(0) < kWrapStride ? stride(0) : stride(1);
+  const bool has_vectors = reinterpret_cast<std::uintptr_t>(tensor.data) % kVectorBytes == 0 && stride(3) == 1 &&
+                           (stride(0) | token_stride | stride(2)) % vector == 0 &&
+                           size(3) % max(vector, Strided::kRun) == 0;
+  return {tensor.data, type,    has_vectors, stride(0), token_stride, stride(2),
+          stride(3),   size(0), size(1),     size(2),   size(3)};
+}
+
+// Only for one that has vectors.
+Rows rows_of(const Strided& tensor) {
+  const auto words = [&](i64 stride) { return stride * bytes_of(tensor.type) / 2; };
   return {static_cast<u16*>(tensor.data),
-          stride(0),
-          token_stride,
-          stride(2),
-          stride(3),
-          size(0),
-          size(1),
-          size(2),
-          size(3)};
+          words(tensor.batch_stride),
+          words(tensor.token_stride),
+          words(tensor.head_stride),
+          tensor.batch,
+          tensor.tokens,
+          tensor.heads,
+          words_of(tensor.columns, tensor.type)};
 }
 
-i64 row_count(const Rows& rows) { return i64{rows.batch} * rows.tokens * rows.heads; }
-
-bool is_usable(const Rows& rows) {
-  const auto fits = [](i64 stride) { return stride > 0 && stride <= kMaxStride && stride % kVectorColumns == 0; };
-  return row_count(rows) > 0 && reinterpret_cast<std::uintptr_t>(rows.data) % (kVectorColumns * sizeof(u16)) == 0 &&
-         rows.columns % kVectorColumns == 0 && rows.column_stride == 1 && fits(rows.batch_stride) &&
-         fits(rows.token_stride) && rows.token_stride < kWrapStride && fits(rows.head_stride);
+bool is_usable(const Strided& tensor) {
+  const Rows rows = rows_of(tensor);
+  const auto fits = [](i64 stride) { return stride > 0 && stride <= kMaxStride; };
+  return tensor.rows() > 0 && tensor.has_vectors && fits(rows.batch_stride) && fits(rows.token_stride) &&
+         rows.token_stride < kWrapStride && fits(rows.head_stride);
 }
 
-void copy(const Stream& stream, const Rows& from, const Rows& to) {
-  constexpr i64 kMostBlocks = 1 << 20;
-  const i64 blocks = min(ceil_div<i64>(row_count(to), kHelperThreads / kWarp), kMostBlocks);
+void copy(const Stream& stream, const Strided& from, const Strided& to) {
+  const i64 blocks = ceil_div<i64>(to.rows(), kHelperThreads / ceil_div(to.columns, Strided::kRun));
   Module(stream, copy_source()).launch("copy_rows", {blocks, kHelperThreads}, &from, &to);
 }
 
-Rows without_gaps(Rows rows) {
-  rows.columns = round_up(rows.columns, kVectorColumns);
-  rows.column_stride = 1;
-  rows.head_stride = rows.columns;
-  rows.token_stride = rows.head_stride * max(1, rows.heads);
-  rows.batch_stride = rows.token_stride * max(1, rows.tokens);
-  return rows;
+Strided without_gaps(Strided tensor, FloatType type) {
+  tensor.type = type;
+  tensor.has_vectors = true;
+  tensor.columns = round_up(tensor.columns, max(kVectorBytes / bytes_of(type), Strided::kRun));
+  tensor.column_stride = 1;
+  tensor.head_stride = tensor.columns;
+  tensor.token_stride = tensor.head_stride * max(1, tensor.heads);
+  tensor.batch_stride = tensor.token_stride * max(1, tensor.tokens);
+  return tensor;
 }
 
 // See `encode`.
@@ -101,15 +114,17 @@ TensorMap encode(const Rows& rows, int box_tokens, int tile_columns, std::option
 
 }  // namespace
 
-Rows Staging::stage(const Tensor& tensor, std::vector<Staged>& list) {
-  const Rows original = rows_of(tensor);
-  if (is_usable(original)) return original;
+Rows Staging::output(const Tensor& tensor) { return stage(tensor, precision::float_type_of(tensor.dtype), outputs_); }
+
+Rows Staging::stage(const Tensor& tensor, FloatType type, std::vector<Staged>& list) {
+  const Strided original = strided_of(tensor);
+  if (original.type == type && is_usable(original)) return rows_of(original);
 
   // An empty tensor gets one row, which is never touched: a tensor map needs an address.
-  Rows stand_in = without_gaps(original);
-  stand_in.data = workspace_.take<u16>(max<i64>(1, row_count(original)) * stand_in.columns);
-  if (row_count(original) > 0) list.push_back({original, stand_in});
-  return stand_in;
+  Strided stand_in = without_gaps(original, type);
+  stand_in.data = workspace_.take<u16>(max<i64>(1, original.rows()) * words_of(stand_in.columns, type));
+  if (original.rows() > 0 && original.columns > 0) list.push_back({original, stand_in});
+  return rows_of(stand_in);
 }
 
 void Staging::copy_inputs(const Stream& stream) const {
@@ -134,7 +149,7 @@ Rows bias_rows(Tensor bias) {
   }
   std::swap(bias.shape[1], bias.shape[2]);
   std::swap(bias.strides[1], bias.strides[2]);
-  return rows_of(bias);
+  return rows_of(strided_of(bias));
 }
 
 TensorMap tensor_map(const Rows& rows, int tile_tokens, int tile_columns, bool packed) {
@@ -143,8 +158,8 @@ TensorMap tensor_map(const Rows& rows, int tile_tokens, int tile_columns, bool p
 }
 
 std::optional<CacheSteps> cache_steps(const Tensor& tensor) {
-  const Rows rows = rows_of(tensor);
-  const CacheAxis axis(is_usable(rows) ? rows : without_gaps(rows));
+  const Strided given = strided_of(tensor);
+  const CacheAxis axis(rows_of(is_usable(given) ? given : without_gaps(given, given.type)));
   return axis.size <= INT_MAX ? std::optional(axis.steps) : std::nullopt;
 }
 

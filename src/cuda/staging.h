@@ -1,4 +1,5 @@
-// Kernels want rows of aligned 16-byte vectors. A tensor in any other layout goes through a copy in the workspace.
+// Kernels want rows of aligned 16-byte vectors. A tensor in any other layout, or of another type than the kernel reads,
+// goes through a copy in the workspace.
 #pragma once
 
 #include <optional>
@@ -16,24 +17,24 @@ class Staging {
   explicit Staging(Arena& workspace) : workspace_(workspace) {}
 
   // The tensor itself if kernels can use it, else its stand-in.
-  Rows input(const Tensor& tensor) { return stage(tensor, inputs_); }
-  Rows output(const Tensor& tensor) { return stage(tensor, outputs_); }
+  Rows input(const Tensor& tensor, FloatType type) { return stage(tensor, type, inputs_); }
+  Rows output(const Tensor& tensor);
 
   void copy_inputs(const Stream& stream) const;
   void copy_outputs(const Stream& stream) const;
 
  private:
   struct Staged {
-    Rows original, stand_in;
+    Strided original, stand_in;
   };
 
-  Rows stage(const Tensor& tensor, std::vector<Staged>& list);
+  Rows stage(const Tensor& tensor, FloatType type, std::vector<Staged>& list);
 
   Arena& workspace_;
   std::vector<Staged> inputs_, outputs_;
 };
 
-// For sums: a warp's atomic additions then touch as few lines of the cache as they can.
+// A warp's atomic additions, or a bulk copy, then touch as few lines of the cache as they can.
 float* take_whole_lines(Arena& workspace, i64 floats);
 
 // A bias that can take BiasPath::tiles, with queries as tokens and keys as columns.

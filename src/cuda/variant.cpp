@@ -9,12 +9,10 @@
 namespace tilewise::cuda {
 namespace {
 
-// The text of a struct Variant. Each call writes one, so it goes straight into one buffer.
+// The text of a struct Variant.
 class VariantText {
  public:
   VariantText() {
-    constexpr std::size_t kUsualBytes = 2048;
-    text_.reserve(kUsualBytes);
     add("#include \"cuda/device/ptx/numbers.cuh\"\n#include \"mask/program.h\"\n#include "
         "\"cuda/device/term_params.h\"\n",
         "namespace tilewise::cuda {\nstruct Variant {\n");
@@ -34,10 +32,17 @@ class VariantText {
   }
 
   // Only the opcodes are compiled in. Bounds and tensors stay arguments, so masks of one form share their kernels.
-  VariantText& program(const mask::Program& program) {
+  VariantText& program(const std::vector<mask::Op>& ops) {
     const char* separator = "using Program = mask::FixedProgram<";
-    for (const mask::Op op : program.ops) add(std::exchange(separator, ", "), "mask::Op{", static_cast<int>(op), "}");
+    for (const mask::Op op : ops) add(std::exchange(separator, ", "), "mask::Op{", static_cast<int>(op), "}");
     return add(">;\n");
+  }
+
+  VariantText& types(Types types) {
+    return add("using Element = ", types.element == FloatType::bfloat16 ? "BFloat16" : "Float16",
+               ";\nstatic constexpr FloatType kQueryType{", static_cast<int>(types.q), "}, kKeyType{",
+               static_cast<int>(types.keys), "}, kOutType{", static_cast<int>(types.out), "};\n")
+        .constant("kHasScales", types.has_scales);
   }
 
   VariantText& terms(scores::Kinds kinds) {
@@ -65,13 +70,24 @@ std::string_view file_of(const Sweep& sweep) {
 
 }  // namespace
 
-std::string attention_source(const Variant& variant, const mask::Plan& plan) {
+Variant::Variant(const Sweep& of, const mask::Plan& plan, double scale)
+    : sweep(of),
+      ops(plan.program.ops),
+      plan_tile{(of.is_backward() ? plan.tiles.visited : plan.tiles.owned).size,
+                (of.is_backward() ? plan.tiles.owned : plan.tiles.visited).size},
+      packed(plan.tiles.sequences.packed),
+      cached(plan.tiles.sequences.cached),
+      paged(plan.tiles.sequences.paged),
+      stored_plan(plan.tiles.stored),
+      negative_scale(scale < 0 && !of.terms.kinds.changes_scores()),
+      watchdog(is_switched_on("TILEWISE_WATCHDOG")) {}
+
+std::string attention_source(const Variant& variant) {
   const Sweep& sweep = variant.sweep;
   const Terms& terms = sweep.terms;
-  const mask::TileMap& tiles = plan.tiles;
   return VariantText()
-      .add("using Element = ", variant.dtype == DType::bfloat16 ? "BFloat16" : "Float16", ";\n")
-      .program(plan.program)
+      .types(sweep.types)
+      .program(variant.ops)
       .terms(terms.kinds)
       .constant("kWideBias", terms.wide_bias)
       .add("static constexpr BiasPath kBiasPath{", static_cast<int>(terms.bias_path), "};\n")
@@ -86,16 +102,16 @@ std::string attention_source(const Variant& variant, const mask::Plan& plan) {
       .constant("kValuesInKeys", sweep.values_in_keys)
       .constant("kFixedSplits", sweep.fixed_splits)
       .constant("kDealsItself", sweep.deals_itself)
-      .constant("kPacked", tiles.sequences.packed)
-      .constant("kCached", tiles.sequences.cached)
-      .constant("kPaged", tiles.sequences.paged)
-      .constant("kStoredPlan", tiles.stored)
+      .constant("kPacked", variant.packed)
+      .constant("kCached", variant.cached)
+      .constant("kPaged", variant.paged)
+      .constant("kStoredPlan", variant.stored_plan)
       .constant("kHeadDim", sweep.head_dim)
       .constant("kValueDim", sweep.value_dim)
       .constant("kTileQueries", sweep.tile.queries)
       .constant("kTileKeys", sweep.tile.keys)
-      .constant("kPlanQueries", (tiles.owned.of_keys ? tiles.visited : tiles.owned).size)
-      .constant("kPlanKeys", (tiles.owned.of_keys ? tiles.owned : tiles.visited).size)
+      .constant("kPlanQueries", variant.plan_tile.queries)
+      .constant("kPlanKeys", variant.plan_tile.keys)
       .constant("kBoxKeys", sweep.box_keys)
       .constant("kWarps", sweep.warps)
       .constant("kStages", sweep.stages)
@@ -103,14 +119,14 @@ std::string attention_source(const Variant& variant, const mask::Plan& plan) {
       .constant("kSharedBytes", sweep.shared_bytes())
       .constant("kPartBytes", sweep.part_bytes())
       .constant("kDqSumBytes", sweep.dq_sum_floats() * 4)
-      .constant("kNegativeScale", variant.negative_scale && !terms.kinds.changes_scores())
-      .constant("kWatchdog", is_switched_on("TILEWISE_WATCHDOG"))
+      .constant("kNegativeScale", variant.negative_scale)
+      .constant("kWatchdog", variant.watchdog)
       .read_by(file_of(sweep));
 }
 
 std::string planning_source(const mask::Program& program) {
   const bool gated = std::ranges::count(program.ops, mask::Op::kept_blocks) > 0;
-  return VariantText().program(program).read_by(gated ? "gate_planning.cuh" : "planning.cuh");
+  return VariantText().program(program.ops).read_by(gated ? "gate_planning.cuh" : "planning.cuh");
 }
 
 std::string choosing_source() { return VariantText().read_by("choosing.cuh"); }

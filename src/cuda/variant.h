@@ -7,13 +7,19 @@
 
 namespace tilewise::cuda {
 
+// All that decides the source of a main loop.
 struct Variant {
+  Variant(const Sweep& of, const mask::Plan& plan, double scale);
+  bool operator==(const Variant&) const = default;
+
   Sweep sweep;
-  DType dtype;
-  bool negative_scale;
+  std::vector<mask::Op> ops;
+  TileShape plan_tile;
+  bool packed, cached, paged, stored_plan;
+  bool negative_scale, watchdog;
 };
 
-std::string attention_source(const Variant& variant, const mask::Plan& plan);
+std::string attention_source(const Variant& variant);
 std::string planning_source(const mask::Program& program);
 std::string choosing_source();
 std::string term_gradients_source();

@@ -15,6 +15,7 @@ struct Slice {
 struct Interval {
   int begin, end;
 
+  bool operator==(const Interval&) const = default;
   TILEWISE_INLINE bool contains(Interval other) const { return begin <= other.begin && other.end <= end; }
   TILEWISE_INLINE bool overlaps(Interval other) const { return max(begin, other.begin) < min(end, other.end); }
 };

@@ -27,7 +27,13 @@ struct Scales {
 
   // Turns a weighted mean of the stored values into what `out` holds.
   TILEWISE_INLINE float of_output(int sequence, int head) const {
-    return v.at(sequence, group.into(head)) / out.at(sequence, group.into(head));
+    const float descale = v.at(sequence, group.into(head));
+    const float scale = out.at(sequence, group.into(head));
+#ifdef __CUDACC_RTC__
+    return __fdividef(descale, scale);  // an exact division would be a call, from a loop with no register to spare
+#else
+    return descale / scale;
+#endif
   }
 };
 

@@ -24,6 +24,8 @@ struct Kinds {
   Bias d_bias = Bias::none;  // by its shape
   bool d_gate = false, d_sinks = false;
 
+  bool operator==(const Kinds&) const = default;
+
   // If not, softmax takes q . k itself, and folds the scale into its exponent for free.
   TILEWISE_INLINE constexpr bool changes_scores() const {
     return bias != Bias::none || gate != Gate::none || softcap || alibi;

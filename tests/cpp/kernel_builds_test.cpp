@@ -66,6 +66,8 @@ struct Build {
   std::optional<int> page_size;  // of a cache with lengths; 0 if it has no pages
   std::optional<Tensor> indices;
   bool values_in_keys = false;
+  DType kv_dtype = dtype;
+  std::optional<DType> out_dtype;
 };
 
 std::vector<Build> hopper_builds() {
@@ -205,13 +207,39 @@ std::vector<Build> cache_builds() {
        .queries = 1,
        .kv_heads = 1,
        .page_size = 0},
-      {.name = "sm89_head_windows_64",
+      {.name = "sm120_head_windows_64",
        .mask = head_windows(integers({2, 4})),
        .head_dim = 64,
-       .machine = gpu(89),
+       .machine = gpu(120),
        .queries = 8,
        .kv_heads = 2,
        .page_size = 16},
+  };
+}
+
+// Forward only. Hopper's products, the widening loop with and without the instruction, and each type of output.
+std::vector<Build> precision_builds() {
+  constexpr DType kE4m3 = DType::float8_e4m3fn, kE5m2 = DType::float8_e5m2;
+  return {
+      {"causal", causal(), 128, kE4m3},
+      {.name = "e5m2_256_to_float8", .head_dim = 256, .dtype = kE5m2, .out_dtype = kE5m2},
+      {.name = "softcap_in_pages_96",
+       .mask = causal(),
+       .head_dim = 96,
+       .dtype = kE4m3,
+       .terms = {.softcap = 30},
+       .page_size = 16,
+       .out_dtype = DType::float32},
+      {.name = "float32_out", .mask = causal(), .out_dtype = DType::float32},
+      {.name = "one_token", .mask = causal(), .queries = 1, .kv_heads = 2, .page_size = 16, .kv_dtype = kE4m3},
+      {.name = "sm80_one_token_256",
+       .head_dim = 256,
+       .dtype = kE4m3,
+       .machine = gpu(80),
+       .queries = 1,
+       .page_size = 0,
+       .out_dtype = kE4m3},
+      {.name = "sm80_widened", .mask = causal(), .machine = gpu(80), .kv_dtype = kE5m2},
   };
 }
 
@@ -227,13 +255,17 @@ Problem problem_of(const Build& build) {
     layout.packing = {integers({sequences + 1}), integers({sequences + 1})};
   }
   const int pages = (build.page_size ? sequences : 1) * kLength / page_size;
-  const Tensor k = values({pages, page_size, build.kv_heads, build.head_dim}, build.dtype);
-  Tensor v = values({pages, page_size, build.kv_heads, build.value_dim}, build.dtype);
+  const Tensor k = values({pages, page_size, build.kv_heads, build.head_dim}, build.kv_dtype);
+  Tensor v = values({pages, page_size, build.kv_heads, build.value_dim}, build.kv_dtype);
   if (build.values_in_keys) v.strides = k.strides;
   return {values({1, build.queries, kHeads, build.head_dim}, build.dtype),
           k,
           v,
-          {.mask = build.mask, .layout = layout, .deterministic = build.deterministic, .terms = build.terms}};
+          {.mask = build.mask,
+           .layout = layout,
+           .deterministic = build.deterministic,
+           .terms = build.terms,
+           .precision = {build.out_dtype}}};
 }
 
 void expect_clean(const std::string& source, int capability) {
@@ -263,7 +295,7 @@ class KernelBuilds : public testing::TestWithParam<Build> {
     const auto [sweeps, plan] = choose(pass);
     for (const Sweep& sweep : sweeps) {
       EXPECT_LE(sweep.shared_bytes(), build.machine.shared_bytes);
-      expect_clean(attention_source({sweep, build.dtype, build.negative_scale}, plan), build.machine.capability);
+      expect_clean(attention_source({sweep, plan, build.negative_scale ? -1.0 : 1.0}), build.machine.capability);
     }
   }
 };
@@ -271,9 +303,9 @@ class KernelBuilds : public testing::TestWithParam<Build> {
 TEST_P(KernelBuilds, Forward) { expect_clean_pass(Pass::forward); }
 TEST_P(KernelBuilds, Backward) { expect_clean_pass(Pass::backward); }
 
-class CacheBuilds : public KernelBuilds {};
+class ForwardBuilds : public KernelBuilds {};
 
-TEST_P(CacheBuilds, Forward) { expect_clean_pass(Pass::forward); }
+TEST_P(ForwardBuilds, Forward) { expect_clean_pass(Pass::forward); }
 
 class PlanningBuilds : public KernelBuilds {};
 
@@ -303,7 +335,8 @@ std::string name_of(const testing::TestParamInfo<Build>& test) { return test.par
 INSTANTIATE_TEST_SUITE_P(Hopper, KernelBuilds, testing::ValuesIn(hopper_builds()), name_of);
 INSTANTIATE_TEST_SUITE_P(Sm80, KernelBuilds, testing::ValuesIn(sm80_builds()), name_of);
 INSTANTIATE_TEST_SUITE_P(Terms, KernelBuilds, testing::ValuesIn(term_builds()), name_of);
-INSTANTIATE_TEST_SUITE_P(, CacheBuilds, testing::ValuesIn(cache_builds()), name_of);
+INSTANTIATE_TEST_SUITE_P(Caches, ForwardBuilds, testing::ValuesIn(cache_builds()), name_of);
+INSTANTIATE_TEST_SUITE_P(Precision, ForwardBuilds, testing::ValuesIn(precision_builds()), name_of);
 INSTANTIATE_TEST_SUITE_P(, PlanningBuilds, testing::ValuesIn(planning_builds()), name_of);
 
 TEST(KernelBuild, PlanningWithAGatesThreshold) {

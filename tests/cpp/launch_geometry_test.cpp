@@ -267,9 +267,9 @@ class StagingTest : public testing::Test {
  protected:
   Tensor aligned(std::int64_t dim = 64) { return Tensor::contiguous(memory_, DType::bfloat16, {2, 5, 3, dim}); }
 
-  static std::size_t staged_bytes(const Tensor& tensor) {
+  static std::size_t staged_bytes(const Tensor& tensor, FloatType type = FloatType::bfloat16) {
     Arena counter;
-    Staging(counter).input(tensor);
+    Staging(counter).input(tensor, type);
     return counter.used();
   }
 
@@ -299,6 +299,15 @@ TEST_F(StagingTest, OtherLayoutsGetACopy) {
     strided.strides[axis] = stride;
     EXPECT_EQ(staged_bytes(strided), 30U * 64 * 2) << "axis " << axis;
   }
+}
+
+TEST_F(StagingTest, Float8IsCopiedOnlyToWidenOrToPadIt) {
+  Tensor narrow = aligned();
+  narrow.dtype = DType::float8_e4m3fn;
+  EXPECT_EQ(staged_bytes(narrow, FloatType::e4m3), 0U);
+  EXPECT_EQ(staged_bytes(narrow, FloatType::bfloat16), 30U * 64 * 2);
+  narrow.shape[3] = 56;
+  EXPECT_EQ(staged_bytes(narrow, FloatType::e4m3), 30U * 64);
 }
 
 TEST_F(StagingTest, ACopyIsPaddedToWholeVectors) {

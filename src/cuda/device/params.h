@@ -5,6 +5,7 @@
 #include "cuda/device/term_params.h"
 #include "cuda/device/work_list.h"
 #include "mask/tile_map.h"
+#include "precision/scales.h"
 
 namespace tilewise::cuda {
 
@@ -22,6 +23,18 @@ constexpr int kHelperThreads = 256;  // in a block that plans, copies, or prepar
 constexpr int tma_panel_columns(int head_dim) {
   return head_dim % kPanelColumns == 0 ? kPanelColumns : kPanelColumns / 2;
 }
+
+// Tiles and rows are measured in words of 16 bits. A word holds two float8 values, or half a float32.
+constexpr int words_of(int columns, FloatType type) { return columns * bytes_of(type) / 2; }
+
+// What a kernel reads and writes.
+struct Types {
+  FloatType q = FloatType::bfloat16, keys = q, out = q;  // `keys` is for k and v
+  FloatType element = q;                                 // of 16-bit products, of a 16-bit bias and of gradients
+  bool has_scales = false;
+
+  bool operator==(const Types&) const = default;
+};
 
 constexpr int value_shares_of(int value_dim) { return ceil_div(value_dim, 256); }
 
@@ -44,11 +57,23 @@ struct TensorMaps {
   CacheSteps k_steps, v_steps;
 };
 
-// A [batch, tokens, heads, columns] tensor of 16-bit elements. Only `copy_rows` takes any; for the other kernels each
-// row is a whole number of aligned, consecutive vectors.
+// A [batch, tokens, heads, columns] tensor in any layout, as only `copy_rows` takes it.
+struct Strided {
+  static constexpr int kRun = 8;  // the columns that a thread copies at once
+
+  void* data;
+  FloatType type;
+  bool has_vectors;  // whether rows are whole, aligned runs
+  i64 batch_stride, token_stride, head_stride, column_stride;
+  int batch, tokens, heads, columns;
+
+  TILEWISE_INLINE i64 rows() const { return i64{batch} * tokens * heads; }
+};
+
+// The same in words, for the other kernels. Each row is a whole number of aligned, consecutive vectors.
 struct Rows {
   u16* data;
-  i64 batch_stride, token_stride, head_stride, column_stride;
+  i64 batch_stride, token_stride, head_stride;
   int batch, tokens, heads, columns;
 
   TILEWISE_INLINE i64 offset(int batch_index, int token, int head) const {
@@ -78,14 +103,26 @@ struct TileMaps {
 
 struct Scale {
   float value;
-  float unit;  // what turns a score into a logit: |value|, or 1 if terms have changed the scores
-  float log2;  // unit * log2(e), but never 0, which would turn a hidden score's -inf into NaN
+  float unit;      // what turns a score into a logit: |value|, or 1 if terms have changed the scores
+  float log2;      // unit * log2(e), but never 0, which would turn a hidden score's -inf into NaN
+  float doubling;  // 1 / log2: the gain in score that doubles a weight
 };
 
 // As Outputs::normalizers.
 struct Normalizer {
   float pivot, remainder;
 };
+
+// V for Hopper's float8 products; see sm90/transposed_values.cuh. After these tiles comes one of zeros.
+struct ValueTiles {
+  void* data;
+  int owners;  // batch entries or, in a cache, sequences
+  int per_head;
+
+  TILEWISE_INLINE i64 count(int heads) const { return i64{owners} * heads * per_head; }
+};
+
+constexpr int value_tile_bytes(int keys, int value_dim) { return round_up(keys, kPanelColumns) * value_dim; }
 
 struct ForwardParams {
   Rows q, k, v, out;
@@ -96,6 +133,8 @@ struct ForwardParams {
   Scale scale;
   scores::Inputs terms;
   u64* skip_counts;  // TileCounts' two for softmax; may be null
+  precision::Scales scales;
+  ValueTiles value_tiles;
 };
 
 // `list` takes the place of `work`.

@@ -19,13 +19,7 @@ struct OutputSums {
   }
 
   TILEWISE_INLINE void store(const ForwardParams& params, int /*share*/, RowSpan rows) {
-    float factors[2];
-    TILEWISE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      factors[half] = end_row(params, softmax.total(half), rows, lane_row(half), lane_column() == 0);
-    }
-    out.scale_rows(factors);
-    store_rows(pack<Element>(out), params.out, rows);
+    end_rows(params, softmax, out, each_row_of(rows));
   }
 };
 

@@ -1,7 +1,8 @@
-// The end of one row of the forward pass.
+// The end of the forward pass's rows: their factor and lse, and their one rounding.
 #pragma once
 
 #include "cuda/device/common/strip.cuh"
+#include "cuda/device/ptx/float8.cuh"
 #include "cuda/device/steps/softmax.cuh"
 
 namespace tilewise::cuda {
@@ -10,8 +11,9 @@ TILEWISE_INLINE bool is_padding(const mask::TileMap& tiles, RowSpan queries) {
   return Variant::kPacked && queries.first >= tiles.sequences.origins[tiles.sequences.count].query;
 }
 
-// Returns what turns the row's sum of weighted values into O. A lane that `writes` stores its lse and normalizer.
-TILEWISE_INLINE float end_row(const ForwardParams& params, RowSum total, RowSpan rows, int row, bool writes) {
+// For the first of `rows`: returns what turns its sum of weighted values into O. A lane that `writes` stores its lse
+// and normalizer.
+TILEWISE_INLINE float end_row(const ForwardParams& params, RowSum total, RowSpan rows, bool writes) {
   float factor = total.sum == 0 ? 0 : __fdividef(1, total.sum);
   Normalizer normalizer{total.sum == 0 ? 0 : total.pivot, __logf(total.sum)};
   float lse = normalizer.pivot * params.scale.unit + normalizer.remainder;
@@ -23,13 +25,60 @@ TILEWISE_INLINE float end_row(const ForwardParams& params, RowSum total, RowSpan
     factor *= joined.share;
   }
   if constexpr (kTerms.dropout) factor *= params.terms.kept_factor;
+  // The padding has no scales, and no keys either.
+  if (Variant::kHasScales && total.sum != 0) factor *= params.scales.of_output(rows.sequence, rows.head);
 
-  if (const int query = rows.first + row; writes && query < rows.end) {
-    const i64 index = (i64{rows.batch} * params.out.heads + rows.head) * params.out.tokens + query;
+  if (writes && !rows.is_empty()) {
+    const i64 index = (i64{rows.batch} * params.out.heads + rows.head) * params.out.tokens + rows.first;
     params.lse[index] = lse;
     if (params.normalizers != nullptr) params.normalizers[index] = normalizer;
   }
   return factor;
+}
+
+constexpr FloatType kOutType = Variant::kOutType;
+
+// Two values of a row of O, if it has those columns.
+TILEWISE_INLINE void store_pair(const Rows& out, RowSpan at, int column, float low, float high) {
+  const int word = words_of(column, kOutType);
+  if (at.is_empty() || word >= out.columns) return;
+  u16* const to = out.row(at.batch, at.first, at.head) + word;
+  if constexpr (kOutType == FloatType::float32) {
+    *reinterpret_cast<float2*>(to) = {low, high};
+  } else if constexpr (is_float8(kOutType)) {
+    *to = pack_float8<kOutType>(low, high);
+  } else {
+    *reinterpret_cast<u32*>(to) =
+        kOutType == FloatType::bfloat16 ? BFloat16::pack(low, high) : Float16::pack(low, high);
+  }
+}
+
+// Ends a warp's rows, of which it has the columns from `first_column` on. The lane's row `half` is the first of
+// row_of(half).
+template <int Columns, class RowOf>
+TILEWISE_INLINE void end_rows(const ForwardParams& params, const Softmax& softmax, Fragment<Columns>& out, RowOf row_of,
+                              int first_column = 0) {
+  float factors[2];
+  TILEWISE_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    factors[half] = end_row(params, softmax.total(half), row_of(half), lane_column() == 0 && first_column == 0);
+  }
+  out.scale_rows(factors);
+  if constexpr (kOutType == FloatType::bfloat16) {
+    store_each_row(pack<BFloat16>(out), params.out, row_of, first_column);
+  } else if constexpr (kOutType == FloatType::float16) {
+    store_each_row(pack<Float16>(out), params.out, row_of, first_column);
+  } else {
+    TILEWISE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const RowSpan at = row_of(half);
+      TILEWISE_UNROLL
+      for (int column = 0; column < Columns; column += 8) {
+        store_pair(params.out, at, first_column + lane_column() + column, out.at(half, column),
+                   out.at(half, column + 1));
+      }
+    }
+  }
 }
 
 }  // namespace tilewise::cuda

@@ -6,10 +6,12 @@
 namespace tilewise::cuda {
 
 using Element = Variant::Element;
+constexpr FloatType kKeyType = Variant::kKeyType;
 constexpr int kDim = Variant::kHeadDim;
 constexpr int kValueDim = Variant::kValueDim;
 constexpr int kQueries = Variant::kTileQueries;
 constexpr int kKeys = Variant::kTileKeys;
+constexpr int kDimWords = words_of(kDim, kKeyType);
 constexpr scores::Kinds kTerms = Variant::kTerms;
 
 // The plan's tiles. They differ from the loop's only in a grouped pass.
@@ -67,7 +69,7 @@ struct PlanView {
 
 // A sequence's queries or keys from `token` on.
 TILEWISE_INLINE RowSpan rows_from(mask::Slice slice, mask::Tiling side, int token, int head) {
-  return {slice.batch, head, side.origin(slice) + token, side.origin(slice) + side.length(slice)};
+  return {slice.batch, head, side.origin(slice) + token, side.origin(slice) + side.length(slice), slice.sequence};
 }
 
 }  // namespace tilewise::cuda

@@ -7,6 +7,7 @@ namespace tilewise::cuda {
 
 struct BFloat16 {
   static constexpr char kProductTypes[] = "f32.bf16.bf16";
+  static constexpr char kWarpgroupProduct[] = "k16.f32.bf16.bf16";
 
   TILEWISE_INLINE static u32 pack(float low, float high) {
     u32 pair;
@@ -21,6 +22,7 @@ struct BFloat16 {
 
 struct Float16 {
   static constexpr char kProductTypes[] = "f32.f16.f16";
+  static constexpr char kWarpgroupProduct[] = "k16.f32.f16.f16";
 
   TILEWISE_INLINE static u32 pack(float low, float high) {
     u32 pair;

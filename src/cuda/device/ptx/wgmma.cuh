@@ -1,9 +1,40 @@
-// Hopper's warpgroup instructions: 64 x N x 16 products that run asynchronously, and the sharing out of registers.
+// Hopper's warpgroup instructions: products of 64 x N sums that run asynchronously, and the sharing out of registers.
 #pragma once
 
-#include "core/portable.h"
+#include "core/float_types.h"
 
 namespace tilewise::cuda::wgmma {
+
+// In place of an Element, for products of float8. They sum 32 terms, and cannot transpose.
+template <FloatType A, FloatType B>
+struct Float8;
+
+template <>
+struct Float8<FloatType::e4m3, FloatType::e4m3> {
+  static constexpr char kWarpgroupProduct[] = "k32.f32.e4m3.e4m3";
+};
+
+template <>
+struct Float8<FloatType::e4m3, FloatType::e5m2> {
+  static constexpr char kWarpgroupProduct[] = "k32.f32.e4m3.e5m2";
+};
+
+template <>
+struct Float8<FloatType::e5m2, FloatType::e5m2> {
+  static constexpr char kWarpgroupProduct[] = "k32.f32.e5m2.e5m2";
+};
+
+// An instruction's last operands: which of those in shared memory it transposes.
+template <class Element, bool A, bool B>
+struct Transposes {
+  static constexpr char kOfBoth[] = {',', '0' + A, ',', '0' + B, 0};
+  static constexpr char kOfB[] = {',', '0' + B, 0};
+};
+
+template <FloatType A, FloatType B>
+struct Transposes<Float8<A, B>, false, false> {
+  static constexpr char kOfBoth[] = " ", kOfB[] = " ";
+};
 
 // An asm statement must spell out every operand, hence the macros.
 // clang-format off
@@ -36,20 +67,20 @@ namespace tilewise::cuda::wgmma {
   template <class Element, bool TransposeA, bool TransposeB>                                                    \
   TILEWISE_INLINE void mma(float (&d)[R], u64 a, u64 b, bool add) {                                             \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #i3 ", 0;"                                              \
-                 "wgmma.mma_async.sync.aligned.m64n" #N "k16.%" #R " {" TILEWISE_NAMES_##R "},"                 \
-                 "%" #i1 ", %" #i2 ", add, 1, 1, %" #i4 ", %" #i5 "; }"                                         \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "%" #R " {" TILEWISE_NAMES_##R "},"                     \
+                 "%" #i1 ", %" #i2 ", add, 1, 1 %" #i4 "; }"                                                    \
                  : TILEWISE_SUMS_##R                                                                            \
-                 : "C"(Element::kProductTypes), "l"(a), "l"(b), "r"(int{add}), "n"(int{TransposeA}),              \
-                   "n"(int{TransposeB}));                                                                       \
+                 : "C"(Element::kWarpgroupProduct), "l"(a), "l"(b), "r"(int{add}),                              \
+                   "C"(Transposes<Element, TransposeA, TransposeB>::kOfBoth));                                  \
   }                                                                                                             \
   template <class Element, bool TransposeB>                                                                     \
   TILEWISE_INLINE void mma(float (&d)[R], const u32* a, u64 b, bool add) {                                      \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #i6 ", 0;"                                              \
-                 "wgmma.mma_async.sync.aligned.m64n" #N "k16.%" #R " {" TILEWISE_NAMES_##R "},"                 \
-                 "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", add, 1, 1, %" #i7 "; }"                   \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "%" #R " {" TILEWISE_NAMES_##R "},"                     \
+                 "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", add, 1, 1 %" #i7 "; }"                    \
                  : TILEWISE_SUMS_##R                                                                            \
-                 : "C"(Element::kProductTypes), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), \
-                   "n"(int{TransposeB}));                                                                       \
+                 : "C"(Element::kWarpgroupProduct), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),         \
+                   "r"(int{add}), "C"(Transposes<Element, false, TransposeB>::kOfB));                           \
   }
 
 TILEWISE_DEFINE_MMA(32, 16, 17, 18, 19, 20, 21, 22, 23)

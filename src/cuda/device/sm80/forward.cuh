@@ -37,8 +37,8 @@ class HeadStrip {
   TILEWISE_INLINE bool is_partial() const { return partial_; }
 
   TILEWISE_INLINE void load_queries(Tile<kQueries, kDim>& to) const { to.load(params_.q, walk_.own_rows(plan_)); }
-  TILEWISE_INLINE void load_keys(Tile<kKeys, kDim>& to, u32 turn) const { to.load(params_.k, keys_of(turn)); }
-  TILEWISE_INLINE void load_values(Tile<kKeys, kValueDim>& to, u32 turn) const { to.load(params_.v, keys_of(turn)); }
+  TILEWISE_INLINE void load_keys(KeyTile& to, u32 turn) const { to.load(params_.k, keys_of(turn)); }
+  TILEWISE_INLINE void load_values(ValueTile& to, u32 turn) const { to.load(params_.v, keys_of(turn)); }
 
   TILEWISE_INLINE void begin_visit(u32 turn) {
     walk_.find(plan_, turn + 1);
@@ -58,6 +58,11 @@ class HeadStrip {
   }
 
   TILEWISE_INLINE void score(Scores& products, int fragment) const {
+    if constexpr (Variant::kHasScales) {
+      const RowSpan rows = walk_.own_rows(plan_);
+      const float descale = params_.scales.of_products(rows.sequence, rows.head);
+      products.scale_rows({descale, descale});
+    }
     products_to_scores(products, params_.terms, terms(), row_of(fragment));
   }
 

@@ -4,6 +4,7 @@
 // keys (forward.cuh), or those of a whole group and keys from anywhere (group/forward.cuh).
 #pragma once
 
+#include "cuda/device/sm80/float8_products.cuh"
 #include "cuda/device/sm80/key_value_slots.cuh"
 #include "cuda/device/steps/scores.cuh"
 #include "cuda/device/steps/skipping.cuh"
@@ -11,6 +12,16 @@
 namespace tilewise::cuda {
 
 using Output = Fragment<kOwnValues>;
+
+// sums += a b, where b is part of k or v as it is stored.
+template <class Sums, class Left, class Right>
+TILEWISE_INLINE void add_stored_product(Sums& sums, const Left& a, Right b) {
+  if constexpr (is_float8(kKeyType)) {
+    add_widened_product(sums, a, b);
+  } else {
+    add_product(sums, a, b);
+  }
+}
 
 // Turns scores into weights, and brings `out` to their scale. Returns whether the weights are worth a product. The
 // fragments share each branch, and so hide each other's latencies.
@@ -56,8 +67,8 @@ template <class Strip>
 TILEWISE_INLINE void run_strip(Strip& strip, Tile<kQueries, kDim>& q, KeyValueSlots& slots,
                                const ForwardParams& params) {
   if (strip.has_visit(0)) {
-    strip.load_queries(q);
     slots.start(strip);
+    strip.load_queries(q);
   }
 
   Output out[kFragments] = {};
@@ -69,7 +80,7 @@ TILEWISE_INLINE void run_strip(Strip& strip, Tile<kQueries, kDim>& q, KeyValueSl
     slots.await_keys(strip, turn);
     strip.fill_terms(turn);
     Scores scores[kFragments] = {};
-    add_product(scores, q.rows(strip.first_row()), slots.keys(turn));
+    add_stored_product(scores, q.rows(strip.first_row()), slots.keys(turn));
     slots.release_keys(strip, turn);
 
     for_each_fragment([&](int i) { strip.score(scores[i], i); });
@@ -79,10 +90,11 @@ TILEWISE_INLINE void run_strip(Strip& strip, Tile<kQueries, kDim>& q, KeyValueSl
     PackedFragment<kKeys> weights[kFragments];
     const bool matters = weigh(scores, weights, softmax, out, params, strip, counter);
     slots.await_values(strip, turn, matters);
-    if (matters) add_product(out, weights, slots.values(turn, strip.first_value()));
+    if (matters) add_stored_product(out, weights, slots.values(turn, strip.first_value()));
   }
   finish_copies();
   if (kTerms.skips && strip.first_value() == 0) counter.report(params.skip_counts);
+  if constexpr (is_float8(kKeyType)) for_each_fragment([&](int i) { restore_columns(out[i]); });
   for_each_fragment([&](int i) { strip.end(softmax[i], out[i], i); });
 }
 

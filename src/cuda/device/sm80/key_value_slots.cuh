@@ -5,6 +5,9 @@
 
 namespace tilewise::cuda {
 
+using KeyTile = Tile<kKeys, kDimWords>;
+using ValueTile = Tile<kKeys, words_of(kValueDim, kKeyType)>;
+
 template <bool ValuesInKeys>
 class Slots;
 
@@ -40,11 +43,13 @@ class Slots<false> {
   }
 
   TILEWISE_INLINE auto keys(u32 /*turn*/) const { return k_.rows(); }
-  TILEWISE_INLINE auto values(u32 /*turn*/, int first_column) const { return v_.columns(first_column); }
+  TILEWISE_INLINE auto values(u32 /*turn*/, int first_column) const {
+    return v_.columns(words_of(first_column, kKeyType));
+  }
 
  private:
-  Tile<kKeys, kDim> k_;
-  Tile<kKeys, kValueDim> v_;
+  KeyTile k_;
+  ValueTile v_;
 };
 
 // v is the first columns of k, as in MLA. One load serves both products, and the next arrives under them.
@@ -69,10 +74,12 @@ class Slots<true> {
   TILEWISE_INLINE void await_values(Strip& /*strip*/, u32 /*turn*/, bool /*needed*/) {}
 
   TILEWISE_INLINE auto keys(u32 turn) const { return k_[turn % 2].rows(); }
-  TILEWISE_INLINE auto values(u32 turn, int first_column) const { return k_[turn % 2].columns(first_column); }
+  TILEWISE_INLINE auto values(u32 turn, int first_column) const {
+    return k_[turn % 2].columns(words_of(first_column, kKeyType));
+  }
 
  private:
-  Tile<kKeys, kDim> k_[2];
+  KeyTile k_[2];
 };
 
 using KeyValueSlots = Slots<Variant::kValuesInKeys>;

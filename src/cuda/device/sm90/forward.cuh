@@ -8,25 +8,49 @@
 #include "cuda/device/common/forward_results.cuh"
 #include "cuda/device/sm90/bias_slots.cuh"
 #include "cuda/device/sm90/pages.cuh"
+#include "cuda/device/sm90/products.cuh"
 #include "cuda/device/sm90/visit_stream.cuh"
 #include "cuda/device/steps/scores.cuh"
 #include "cuda/device/steps/skipping.cuh"
 
 namespace tilewise::cuda {
 
+// With float8, a turn waits for the next one's tiles while its own Q K^T runs, so K must come sooner.
+constexpr bool kLooksAhead = kMultipliesFloat8;
+constexpr int kKeyStages = Variant::kStages + (kLooksAhead ? 1 : 0);
+
 struct Tiles : BiasSlots<> {
-  Ring<Tile<kQueries, kDim>, 1> q;                   // one turn for each strip
-  Ring<Tile<kKeys, kDim>, Variant::kStages> k;       // one turn for each visit
-  Ring<Tile<kKeys, kValueDim>, Variant::kStages> v;  // the same, but it is that of the visit before
+  Ring<Tile<kQueries, kDimWords>, 1> q;        // one turn for each strip
+  Ring<Tile<kKeys, kDimWords>, kKeyStages> k;  // one turn for each visit
+  Ring<Values, Variant::kStages> v;            // the same, but it is that of the visit before
 };
 
 struct Shared : Tiles {
   Turns<1> q_turns;
-  Turns<Variant::kStages> k_turns, v_turns;
+  Turns<kKeyStages> k_turns;
+  Turns<Variant::kStages> v_turns;
   Ring<Votes<4>, 2> votes[kGroups];  // on each visit's P V
   VisitStream<Variant::kSharedBytes - sizeof(Tiles)> visits;
 };
 static_assert(sizeof(Shared) <= Variant::kSharedBytes);
+
+// Where a visit's keys lie, in k or in v.
+TILEWISE_INLINE auto locate(const ForwardParams& params, CacheSteps steps, mask::Slice slice, int key, int head) {
+  if constexpr (Variant::kPaged) {
+    return PagedKeys(params.tiles.sequences.pages, slice, key, head);
+  } else {
+    return key_source(steps, slice, key, head);
+  }
+}
+
+TILEWISE_INLINE auto locate_values(const ForwardParams& params, const TensorMaps& maps, mask::Slice slice, int key,
+                                   int head) {
+  if constexpr (kMultipliesFloat8) {
+    return transposed_values(params, slice, key, head);
+  } else {
+    return locate(params, maps.v_steps, slice, key, head);
+  }
+}
 
 class Loader {
  public:
@@ -39,18 +63,12 @@ class Loader {
     const int query = flags.empty() ? kNowhere : visit.query;
     const tma::Position queries = source(visit.slice, kQueryTiling, query, head);
     if (flags.first()) key_head_ = head / params_.work.group;
-    if (flags.first() && is_issuer()) Tile<kQueries, kDim>::prefetch(maps_.q, queries);
-    if constexpr (Variant::kPaged) {
-      const PagedKeys keys(params_.tiles.sequences.pages, visit.slice, visit.key, key_head_);
-      keys.load_turn(shared_.k, shared_.k_turns, turn, maps_.k, maps_.k_steps);
-      previous_keys_.load_turn(shared_.v, shared_.v_turns, turn, maps_.v, maps_.v_steps);
-      previous_keys_ = keys;
-    } else {
-      load_turn(shared_.k, shared_.k_turns, turn, maps_.k,
-                key_source(maps_.k_steps, visit.slice, visit.key, key_head_));
-      load_turn(shared_.v, shared_.v_turns, turn, maps_.v, previous_values_);
-      previous_values_ = key_source(maps_.v_steps, visit.slice, visit.key, key_head_);
-    }
+    if (flags.first() && is_issuer()) Tile<kQueries, kDimWords>::prefetch(maps_.q, queries);
+    const auto keys = locate(params_, maps_.k_steps, visit.slice, visit.key, key_head_);
+    const auto values = locate_values(params_, maps_, visit.slice, visit.key, key_head_);
+    load(shared_.k, shared_.k_turns, turn, keys, maps_.k, maps_.k_steps);
+    load(shared_.v, shared_.v_turns, turn, previous_values_, maps_.v, maps_.v_steps);
+    previous_values_ = values;
     if (flags.first()) ++strips_;
     if (!is_issuer()) return;
     if (flags.first()) load_turn(shared_.q, shared_.q_turns, strips_ - 1, maps_.q, queries);
@@ -60,120 +78,185 @@ class Loader {
  private:
   TILEWISE_INLINE static bool is_issuer() { return !Variant::kPaged || is_elected(); }
 
+  template <class Slots, int Stages>
+  TILEWISE_INLINE static void load(Slots& slots, Turns<Stages>& turns, u32 turn, tma::Position at, const TensorMap& map,
+                                   CacheSteps /*steps*/) {
+    load_turn(slots, turns, turn, map, at);
+  }
+
+  template <class Slots, int Stages>
+  TILEWISE_INLINE static void load(Slots& slots, Turns<Stages>& turns, u32 turn, const PagedKeys& keys,
+                                   const TensorMap& map, CacheSteps steps) {
+    keys.load_turn(slots, turns, turn, map, steps);
+  }
+
+  template <class Slots, int Stages>
+  TILEWISE_INLINE static void load(Slots& slots, Turns<Stages>& turns, u32 turn, const TransposedValues* tile,
+                                   const TensorMap& /*map*/, CacheSteps /*steps*/) {
+    if (is_issuer()) tma::load(slots[turn], tile, turns.expect(turn, sizeof(*tile)));
+  }
+
   Shared& shared_;
   const ForwardParams& params_;
   const TensorMaps& maps_;
-  tma::Position previous_values_ = key_source({}, {}, kNowhere, 0);
-  PagedKeys previous_keys_;
+  decltype(locate_values(params_, maps_, {}, 0, 0)) previous_values_ = locate_values(params_, maps_, {}, kNowhere, 0);
   int key_head_ = 0;
   u32 strips_ = 0;
 };
 
 // The large tiles come only with a band, which takes few registers to walk and to draw.
-constexpr int kFeedingRegisters = kGroups == 3 ? 32 : kHoldsKeyBias && kKeys > 128 ? 40 : 56;
+constexpr bool kIsTight = kMultipliesFloat8 ? kValueDim + kKeys >= 384 : kHoldsKeyBias && kKeys > 128;
+constexpr int kFeedingRegisters = kGroups == 3 ? 32 : kIsTight ? 40 : 56;
 
 // A bias then has the wait for the turn and for Q K^T in which to arrive.
 constexpr bool kFetchesBiasEarly = kFetchesBias && kValueDim / 2 + kKeys * 3 / 4 + HeldBias::kRegisters <= 192;
 
-TILEWISE_INLINE void compute(Shared& shared, const ForwardParams& params) {
-  const int warp = warp_index() - kWarpgroup / kWarp;
-  const int group = warp / 4;
-  const int first_row = warp * kWarpRows;
-  const NamedBarrier own_turn{1 + group, 2 * kWarpgroup};
-  const NamedBarrier next_turn{1 + (group + 1) % kGroups, 2 * kWarpgroup};
-  if (group == kGroups - 1) next_turn.arrive();
+// A branch that is taken stalls a warp for some 30 cycles. Where products are too short to hide that, the turn is
+// compiled a second time for the usual visit, which has no flags.
+constexpr bool kHasUsualTurn = !kHasTileTerms && (kMultipliesFloat8 || (kDim == 64 && kGroups == 3));
 
-  Fragment<kValueDim> out{};
-  PackedFragment<kKeys> weights{};
-  Softmax softmax;
-  // Of the strip that `out` belongs to:
-  RowSpan rows = rows_from({.queries = params.out.tokens}, kQueryTiling, kNowhere, 0);
-  int part = WorkList::kWhole;
-  u32 strip = ~0U;
-  SkipCounter counter;
-  if constexpr (kTerms.skips) shared.votes[group][~0U].cast(warp % 4, true);
+class ComputingWarp {
+ public:
+  TILEWISE_INLINE ComputingWarp(Shared& shared, const ForwardParams& params) : shared_(shared), params_(params) {}
 
-  shared.k_turns.wait(0);
-  VisitFlags flags = shared.visits.flags(0);
-  for (u32 turn = 0;; ++turn) {
-    if (flags.first()) shared.q_turns.wait(++strip);
+  TILEWISE_INLINE void run() {
+    if (group_ == kGroups - 1) next_turn_.arrive();
+    if constexpr (kTerms.skips) shared_.votes[group_][~0U].cast(warp_ % 4, true);
+    await_tiles(0);
+    for (VisitFlags flags = shared_.visits.flags(0);;) {
+      if constexpr (kHasUsualTurn) {
+        TILEWISE_ROLLED
+        while (flags.bits == 0 && (!kMultipliesFloat8 || defers_)) flags = take_turn<true>({0});
+      }
+      const VisitFlags next = take_turn<false>(flags);
+      if (flags.stop()) break;
+      flags = next;
+    }
+    if constexpr (kTerms.skips) counter_.report(params_.skip_counts);
+  }
 
+ private:
+  // Returns the next visit's flags.
+  template <bool IsUsual>
+  TILEWISE_INLINE VisitFlags take_turn(VisitFlags flags) {
+    const u32 turn = turn_++;
+    if (flags.first()) start_strip(turn, flags);
     HeldBias bias;
-    if constexpr (kFetchesBiasEarly) bias.fetch(params.terms.bias, shared.visits.wait_for_terms(turn), first_row);
+    if constexpr (kFetchesBiasEarly) bias.fetch(params_.terms.bias, shared_.visits.wait_for_terms(turn), first_row_);
 
     // ---- Both products, in this warpgroup's turn
     Scores scores;
-    own_turn.sync();
-    const bool skips_product = kTerms.skips && shared.votes[group][turn - 1].all_skip();
-    start_product<Element>(scores, shared.q[strip].rows(group * kWarpgroupRows), shared.k[turn].rows());
-    shared.v_turns.wait(turn);
-    if (skips_product) {
-      wgmma::commit();
-    } else {
-      start_adding_product<Element>(out, weights, shared.v[turn].columns());
-    }
-    next_turn.arrive();
-    const TileTerms& terms = shared.visits.wait_for_terms(turn);
-    shared.read_bias(turn, bias, warp);
+    Products products{scores, weights_, out_, shared_.v_turns, turn};
+    own_turn_.sync();
+    const bool skips_product = kTerms.skips && shared_.votes[group_][turn - 1].all_skip();
+    products.start(shared_.q[strip_].rows(group_ * kWarpgroupRows), shared_.k[turn].rows(), shared_.v[turn],
+                   skips_product);
+    next_turn_.arrive();
+    const TileTerms& terms = shared_.visits.wait_for_terms(turn);
+    shared_.read_bias(turn, bias, warp_);
     bias.hold_keys(terms);
     NegligibleGrowth negligible;
-    if (kTerms.skips && !flags.first()) negligible = {softmax, terms, first_row};
+    if (kTerms.skips && !flags.first()) negligible = {softmax_, terms, first_row_};
+    VisitFlags next{};
+    const auto look_ahead = [&] {
+      if (!flags.stop()) await_tiles(turn + 1);
+      if constexpr (kLooksAhead || kTerms.skips) next = shared_.visits.flags(turn + 1);
+    };
+    if constexpr (kLooksAhead) look_ahead();
+    if constexpr (IsUsual) shared_.visits.release(turn);
 
-    // ---- Softmax, while P V runs
-    finish_products<1>(scores);
-    shared.k_turns.release_for_warp(turn);
-    if (flags.last()) shared.q_turns.release_for_warp(strip);
-    if constexpr (kFetchesBias && !kFetchesBiasEarly) bias.fetch(params.terms.bias, terms, first_row);
-    products_to_scores(scores, params.terms, terms, bias, first_row);
-    if (flags.partial()) shared.visits.wait_for_bitmap(turn).hide(scores, first_row, -infinity());
+    // ---- Softmax, while P V may still run
+    products.finish_scores();
+    shared_.k_turns.release_for_warp(turn);
+    if (flags.last()) shared_.q_turns.release_for_warp(strip_);
+    if constexpr (kFetchesBias && !kFetchesBiasEarly) bias.fetch(params_.terms.bias, terms, first_row_);
+    const bool defers = kMultipliesFloat8 && !kTerms.changes_scores() && (IsUsual || defers_);
+    if (Variant::kHasScales && !defers) scores.scale_rows({descale_, descale_});
+    const float deferred = defers ? descale_ : 1;
+    products_to_scores(scores, params_.terms, terms, bias, first_row_);
+    if (flags.partial()) shared_.visits.wait_for_bitmap(turn).hide(scores, first_row_, -infinity());
     const Largest largest = Largest::of(scores);
-    const Softmax earlier = softmax;
-    if (flags.first()) softmax = {};
-    Softmax::Move move = softmax.follow(largest, params.scale);
-    const bool moved = any_lane(move.moved);
+    const Softmax earlier = softmax_;
+    if (flags.first()) softmax_ = {}, weights_.start_strip();
+    Softmax::Move move = weights_.follow(softmax_, largest, params_.scale, deferred);
+    const bool moved = !kMultipliesFloat8 && any_lane(move.moved);
     const bool skips = kTerms.skips && !any_lane(!negligible.covers(move));
-    if constexpr (kTerms.skips) shared.votes[group][turn].cast(warp % 4, skips);
+    if constexpr (kTerms.skips) shared_.votes[group_][turn].cast(warp_ % 4, skips);
 
     // ptxas hoists the wait for P V to the top of its basic block. Waiting for the next K first starts a new block.
-    VisitFlags next_flags{};
-    const auto finish_pv = [&] {
-      if (!flags.stop()) shared.k_turns.wait(turn + 1);
-      if constexpr (kTerms.skips) next_flags = shared.visits.flags(turn + 1);
-      finish_products<0>(out, weights);
-      shared.v_turns.release_for_warp(turn);
+    const auto finish_values = [&] {
+      if constexpr (!kLooksAhead) look_ahead();
+      products.finish_values();
     };
     // After the branch, the wait would keep the packing from among the exponentials.
-    if constexpr (kTerms.skips) finish_pv();
+    if constexpr (kTerms.skips) finish_values();
     if (skips) {
-      counter.count_skipped(negligible.sees_keys(move));
-      weights = {};
+      counter_.count_skipped(negligible.sees_keys(move));
+      weights_.packed = {};
     } else {
-      if (!flags.empty()) counter.count_kept();
-      if (any_lane(move.has_huge_pivot())) softmax.subtract_huge_pivots(scores, move);
-      softmax.weigh(scores, params.scale, move);
-      drop_out(scores, params.terms, terms, first_row);
+      if (!flags.empty()) counter_.count_kept();
+      weights_.weigh(scores, softmax_, move, params_.scale, deferred);
+      drop_out(scores, params_.terms, terms, first_row_);
       pin(scores);
-      if constexpr (!kTerms.skips) finish_pv();
-      weights = pack<Element>(scores);
+      if constexpr (!kTerms.skips) finish_values();
+      weights_.take(scores);
     }
 
     // ---- `out` now has all of the visits before this one
     if (flags.first()) {
-      OutputSums sums{earlier, out};
-      end_share(params, sums, part, warp, rows);
-      const Visit visit = shared.visits.visit(turn, params.tiles);
-      rows = rows_from(visit.slice, kQueryTiling, visit.query + first_row, visit.slice.head);
-      part = visit.part;
-      out = {};
+      end_strip(earlier, turn);
     } else if (moved) {
-      out.scale_rows(move.rescale);
+      out_.scale_rows(move.rescale);
     }
-    shared.visits.release(turn);
-    if (flags.stop()) break;
-    flags = kTerms.skips ? next_flags : shared.visits.flags(turn + 1);
+    if constexpr (!IsUsual) shared_.visits.release(turn);
+    return kLooksAhead || kTerms.skips || flags.stop() ? next : shared_.visits.flags(turn + 1);
   }
-  if constexpr (kTerms.skips) counter.report(params.skip_counts);
-}
+
+  TILEWISE_INLINE void await_tiles(u32 turn) {
+    shared_.k_turns.wait(turn);
+    if constexpr (kLooksAhead) shared_.v_turns.wait(turn);
+  }
+
+  TILEWISE_INLINE void start_strip(u32 turn, VisitFlags flags) {
+    if (Variant::kHasScales && !flags.empty()) {
+      const mask::Slice slice = shared_.visits.visit(turn, params_.tiles).slice;
+      descale_ = params_.scales.of_products(slice.sequence, slice.head);
+      defers_ = uniform(Weights::can_defer(descale_, params_.scale));
+    }
+    shared_.q_turns.wait(++strip_);
+  }
+
+  // Stores the strip before this turn's.
+  TILEWISE_INLINE void end_strip(const Softmax& softmax, u32 turn) {
+    out_.scale_rows({Weights::kUnit, Weights::kUnit});
+    OutputSums sums{softmax, out_};
+    end_share(params_, sums, part_, warp_, rows_);
+    const Visit visit = shared_.visits.visit(turn, params_.tiles);
+    rows_ = rows_from(visit.slice, kQueryTiling, visit.query + first_row_, visit.slice.head);
+    part_ = visit.part;
+    out_ = {};
+  }
+
+  Shared& shared_;
+  const ForwardParams& params_;
+  const int warp_ = warp_index() - kWarpgroup / kWarp;
+  const int group_ = warp_ / 4;
+  const int first_row_ = warp_ * kWarpRows;
+  const NamedBarrier own_turn_{1 + group_, 2 * kWarpgroup};
+  const NamedBarrier next_turn_{1 + (group_ + 1) % kGroups, 2 * kWarpgroup};
+
+  u32 turn_ = 0, strip_ = ~0U;
+  float descale_ = 1;
+  bool defers_ = false;  // see Weights
+  Softmax softmax_;
+  Weights weights_;
+  SkipCounter counter_;
+
+  Output out_{};
+  // Of the strip that it belongs to:
+  RowSpan rows_ = rows_from({.queries = params_.out.tokens}, kQueryTiling, kNowhere, 0);
+  int part_ = WorkList::kWhole;
+};
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void attention_forward(const
                                                                             __grid_constant__ ForwardParams params,
@@ -196,7 +279,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attention_forward(cons
     shared.visits.produce(program, params, Loader(shared, params, maps));
   } else {
     wgmma::grow_registers<computing_registers(kFeedingRegisters)>();
-    compute(shared, params);
+    ComputingWarp(shared, params).run();
   }
 }
 

@@ -14,8 +14,6 @@ class PagedKeys {
   static_assert(kBoxes <= kWarp);
 
  public:
-  PagedKeys() = default;
-
   TILEWISE_INLINE PagedKeys(const mask::Pages& pages, mask::Slice slice, int first_key, int head) : head_(head) {
     const int key = first_key + min(lane_index(), kBoxes - 1) * kBoxKeys;
     if (key >= slice.keys) return;

@@ -25,7 +25,7 @@ struct Operand {
   }
 };
 
-// 16-bit elements in panels of 64 columns, or 32. With 64, vector v of row r lies at v ^ (r % 8), which spreads a
+// 16-bit words in panels of 64 columns, or 32. With 64, vector v of row r lies at v ^ (r % 8), which spreads a
 // column over all banks.
 template <int Height, int Width>
 class alignas(1024) Tile {
@@ -50,6 +50,12 @@ class alignas(1024) Tile {
   TILEWISE_INLINE static void prefetch(const TensorMap& map, tma::Position at) {
     TILEWISE_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) tma::prefetch_box(map, at, panel * kPanelWidth);
+  }
+
+  // The vector that starts at a word of a row.
+  TILEWISE_INLINE uint4& vector(int row, int word) {
+    const int swizzle = kPanelWidth == kPanelColumns ? row % 8 : row / 2 % 4;
+    return vectors_[word / kPanelWidth][row][word % kPanelWidth / kVectorColumns ^ swizzle];
   }
 
   // Writes a warp's rows.
@@ -116,11 +122,12 @@ TILEWISE_INLINE void pin(Fragments&... fragments) {
 template <class Element, int Columns, int Depth, bool TransposeA, class TileA, bool TransposeB, class TileB,
           class Between>
 TILEWISE_INLINE void start_product(Fragment<Columns>& result, Operand<Depth, TransposeA, TileA> a,
-                                   Operand<Depth, TransposeB, TileB> b, Between between) {
+                                   Operand<Depth, TransposeB, TileB> b, Between between, bool adds = false) {
   wgmma::begin();
   TILEWISE_UNROLL
   for (int depth = 0; depth < Depth; depth += kProductDepth) {
-    wgmma::mma<Element, TransposeA, TransposeB>(result.value, a.descriptor(depth), b.descriptor(depth), depth > 0);
+    wgmma::mma<Element, TransposeA, TransposeB>(result.value, a.descriptor(depth), b.descriptor(depth),
+                                                adds || depth > 0);
     if (depth + kProductDepth == Depth) wgmma::commit();
     between(depth / kProductDepth, Depth / kProductDepth);
   }
@@ -131,15 +138,15 @@ TILEWISE_INLINE void start_product(Fragment<Columns>& result, A a, B b) {
   start_product<Element>(result, a, b, [](int, int) {});
 }
 
-// Starts sum += a b.
+// Starts sum += a b or, unless it `adds`, sum = a b.
 template <class Element, int Columns, int Depth, bool TransposeB, class TileB>
 TILEWISE_INLINE void start_adding_product(Fragment<Columns>& sum, PackedFragment<Depth>& a,
-                                          Operand<Depth, TransposeB, TileB> b) {
+                                          Operand<Depth, TransposeB, TileB> b, bool adds = true) {
   pin(sum, a);
   wgmma::begin();
   TILEWISE_UNROLL
   for (int depth = 0; depth < Depth; depth += kProductDepth) {
-    wgmma::mma<Element, TransposeB>(sum.value, a.value + depth / 4, b.descriptor(depth), true);
+    wgmma::mma<Element, TransposeB>(sum.value, a.value + depth / 4, b.descriptor(depth), adds || depth > 0);
   }
   wgmma::commit();
 }

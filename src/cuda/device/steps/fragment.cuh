@@ -95,6 +95,7 @@ class WarpImage {
 // Where a warp's rows lie in a tensor. Those from `end` on belong to another sequence, or to none.
 struct RowSpan {
   int batch, head, first, end;
+  int sequence;
 
   TILEWISE_INLINE bool is_empty() const { return first >= end; }
 };
@@ -121,10 +122,14 @@ TILEWISE_INLINE void store_each_row(const PackedFragment<Columns>& rows, const R
   }
 }
 
+// For rows that follow each other.
+TILEWISE_INLINE auto each_row_of(RowSpan at) {
+  return [=](int half) { return RowSpan{at.batch, at.head, at.first + lane_row(half), at.end, at.sequence}; };
+}
+
 template <int Columns>
 TILEWISE_INLINE void store_rows(const PackedFragment<Columns>& rows, const Rows& to, RowSpan at, int first_column = 0) {
-  const auto row_of = [&](int half) { return RowSpan{at.batch, at.head, at.first + lane_row(half), at.end}; };
-  store_each_row(rows, to, row_of, first_column);
+  store_each_row(rows, to, each_row_of(at), first_column);
 }
 
 }  // namespace tilewise::cuda

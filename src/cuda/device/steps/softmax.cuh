@@ -10,7 +10,7 @@ namespace tilewise::cuda {
 // Beyond this size that would show, so such rows subtract the pivot first.
 TILEWISE_INLINE bool is_huge(float scaled_pivot) { return fabsf(scaled_pivot) > 1024; }
 
-// The factor for weights that move to a pivot at least as high. Equal infinities have no difference.
+// The factor for weights that move to another pivot. Equal infinities have no difference.
 TILEWISE_INLINE float to_pivot(float from, float to, Scale scale) {
   return from == to ? 1 : fast_exp2((from - to) * scale.log2);
 }
@@ -27,6 +27,11 @@ struct Largest {
       chain = column < 2 ? x : max_or_nan(chain, x);
     });
     return {{max_or_nan(chains[0][0], chains[0][1]), max_or_nan(chains[1][0], chains[1][1])}};
+  }
+
+  TILEWISE_INLINE float of_whole_row(int half) const {
+    const float of_pair = max_or_nan(of_row[half], from_partner(of_row[half], 1));
+    return max_or_nan(of_pair, from_partner(of_pair, 2));
   }
 };
 
@@ -55,9 +60,7 @@ class Softmax {
     auto& [rescale, shift, maxima, growth, sees_keys, moved] = move;
     TILEWISE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      float maximum = largest.of_row[half];
-      maximum = max_or_nan(maximum, from_partner(maximum, 1));
-      maxima[half] = maximum = max_or_nan(maximum, from_partner(maximum, 2));
+      const float maximum = maxima[half] = largest.of_whole_row(half);
       growth[half] = (maximum - pivot_[half]) * scale.log2;
       sees_keys[half] = maximum != -infinity();
       const bool outgrown = growth[half] > kSlack;
@@ -68,6 +71,26 @@ class Softmax {
       moved |= outgrown;
     }
 
+    return move;
+  }
+
+  // For weights with little range, the pivots follow the tile's maxima down too. `floor` keeps them near enough to the
+  // highest so far that no sum overflows.
+  TILEWISE_INLINE Move follow_closely(Largest largest, Scale scale, float (&floor)[2]) {
+    constexpr float kDeepest = 40;
+    Move move{};
+    TILEWISE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float maximum = move.maximum[half] = largest.of_whole_row(half);
+      move.growth[half] = (maximum - pivot_[half]) * scale.log2;
+      move.sees_keys[half] = maximum != -infinity();
+      const float pivot = move.sees_keys[half] ? fmaxf(maximum, floor[half]) : pivot_[half];
+      floor[half] = fmaxf(floor[half], maximum - kDeepest * scale.doubling);
+      move.rescale[half] = to_pivot(pivot_[half], pivot, scale);
+      move.shift[half] = pivot == -infinity() ? 0 : pivot * scale.log2;
+      pivot_[half] = pivot;
+      sum_[half] *= move.rescale[half];
+    }
     return move;
   }
 
@@ -85,6 +108,9 @@ class Softmax {
     });
     for (float& sum : sum_) pin_register(sum);  // or the additions sink out from under the running product
   }
+
+  // For a caller that weighs a tile itself: the sum of this lane's weights, relative to the pivot.
+  TILEWISE_INLINE void add(int half, float weights) { sum_[half] += weights; }
 
   // Takes in the state of the same rows over other keys. Each side's sums of weights then need its factors.
   TILEWISE_INLINE void absorb(const Softmax& other, Scale scale, float (&own_factor)[2], float (&other_factor)[2]) {

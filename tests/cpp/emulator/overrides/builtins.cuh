@@ -24,6 +24,13 @@ inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned count) {
   return __funnelshift_lc(low, high, count % 32);
 }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+  const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
+  unsigned chosen = 0;
+  for (int i = 0; i < 4; ++i) chosen |= (bytes >> 8 * (selectors >> 4 * i & 7) & 0xFF) << 8 * i;
+  return chosen;
+}
+
 // These read core/portable.h, which needs the above.
 #include "runtime/instructions.h"
 #include "runtime/kernel.h"

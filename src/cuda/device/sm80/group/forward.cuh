@@ -34,21 +34,31 @@ class GroupStrip {
   TILEWISE_INLINE bool has_visit(u32 /*turn*/) const { return next_.exists(); }
   TILEWISE_INLINE bool is_partial() const { return keys_.partial; }
 
-  TILEWISE_INLINE void load_queries(Tile<kQueries, kDim>& to) const {
+  TILEWISE_INLINE void load_queries(Tile<kQueries, kDim>& to) {
+    const Rows& q = view_.params.q;
     const mask::Slice slice = view_.tile.slice;
-    to.gather(view_.params.q, [&](int first, int more) -> i64 {
-      const RowTile::Row row = view_.row(first + more);
-      return first + more < view_.tile.rows
-                 ? view_.params.q.offset(slice.batch, slice.first_query + row.query, row.head)
-                 : -1;
-    });
+    const auto offset_of = [&](int index) -> i64 {
+      const RowTile::Row row = view_.row(index);
+      return index < view_.tile.rows ? q.offset(slice.batch, slice.first_query + row.query, row.head) : -1;
+    };
+    if constexpr (is_float8(kKeyType)) {
+      const float descale = view_.params.scales.of_products(slice.sequence, slice.head) * kWidenedUnit<kKeyType>;
+      const NarrowedQueries queries(q.columns, [&](int half) {
+        const i64 offset = offset_of(first_row() + lane_row(half));
+        return offset < 0 ? nullptr : q.data + offset;
+      });
+      if (first_value_ == 0) to.store(queries.rows, first_row());
+      descale_[0] = queries.unit[0] * descale, descale_[1] = queries.unit[1] * descale;
+    } else {
+      to.gather(q, [&](int first, int more) { return offset_of(first + more); });
+    }
   }
 
-  TILEWISE_INLINE void load_keys(Tile<kKeys, kDim>& to, u32 /*turn*/) const {
+  TILEWISE_INLINE void load_keys(KeyTile& to, u32 /*turn*/) const {
     if (next_.exists()) next_.load(to, view_.params.k, view_.key_head());
   }
 
-  TILEWISE_INLINE void load_values(Tile<kKeys, kValueDim>& to, u32 /*turn*/) const {
+  TILEWISE_INLINE void load_values(ValueTile& to, u32 /*turn*/) const {
     keys_.load(to, view_.params.v, view_.key_head());
   }
 
@@ -61,6 +71,7 @@ class GroupStrip {
   TILEWISE_INLINE static void fill_terms(u32 /*turn*/) {}
 
   TILEWISE_INLINE void score(Scores& products, int /*fragment*/) const {
+    if constexpr (is_float8(kKeyType)) products.scale_rows(descale_);
     products_to_scores(products, view_.params.terms, terms_, terms_, first_row());
   }
 
@@ -77,9 +88,7 @@ class GroupStrip {
 
   TILEWISE_INLINE NegligibleGrowth negligible_growth(const Softmax& softmax, int /*fragment*/) const {
     NegligibleGrowth negligible{softmax, terms_, first_row()};
-    // What was scouted stays, or a high threshold could leave a row nothing.
-    const bool was_scouted = keys_.first == 0 || keys_.first == VisitWalk::last_visit(view_);
-    if (!was_scouted) negligible.add_witness(scouted_, terms_, first_row(), view_.params.scale);
+    negligible.add_witness(scouted_, terms_, first_row(), view_.params.scale);
     return negligible;
   }
 
@@ -99,6 +108,7 @@ class GroupStrip {
   bool scouts_ = false, next_scouts_ = false;
   Softmax scouted_;
   int part_, first_value_;
+  float descale_[2] = {};  // of each row's products with float8
 };
 
 extern "C" __global__ __launch_bounds__(kComputingThreads, Variant::kResidentBlocks) void attention_forward(

@@ -11,20 +11,15 @@ namespace tilewise::cuda {
 TILEWISE_INLINE RowSpan span_of(const RowTile& tile, int index, mask::Divisor group) {
   const RowTile::Row row = tile.row(index, group);
   const int token = tile.slice.first_query + row.query;
-  return {tile.slice.batch, row.head, token, index < tile.rows ? token + 1 : token};
+  return {tile.slice.batch, row.head, token, index < tile.rows ? token + 1 : token, tile.slice.sequence};
 }
 
 TILEWISE_INLINE void store_results(const GroupView& view, const Softmax& softmax, Fragment<kOwnValues>& out,
                                    int first_value) {
-  const GroupParams& params = view.params;
-  const auto span = [&](int half) { return span_of(view.tile, view.first_row + lane_row(half), params.list.group); };
-  float factors[2];
-  TILEWISE_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    factors[half] = end_row(params, softmax.total(half), span(half), 0, lane_column() == 0 && first_value == 0);
-  }
-  out.scale_rows(factors);
-  store_each_row(pack<Element>(out), params.out, span, first_value);
+  const auto span = [&](int half) {
+    return span_of(view.tile, view.first_row + lane_row(half), view.params.list.group);
+  };
+  end_rows(view.params, softmax, out, span, first_value);
 }
 
 TILEWISE_INLINE void store_part(const GroupView& view, int part, const Softmax& softmax, Fragment<kOwnValues>& out,
@@ -82,7 +77,7 @@ struct alignas(16) Merged {
 
 // A block takes one row of a split tile at a time. Its warps take the parts in turn, and a lane has four columns at a
 // time.
-extern "C" __global__ __launch_bounds__(GroupList::kMostMergingWarps* kWarp) void merge_parts(
+extern "C" __global__ __launch_bounds__(GroupList::kMostMergingWarps* kWarp, 1) void merge_parts(
     const __grid_constant__ GroupParams params) {
   __shared__ float4 values_of_warp[GroupList::kMostMergingWarps][kWarp];
   __shared__ RowSum weights_of_warp[GroupList::kMostMergingWarps];
@@ -97,7 +92,7 @@ extern "C" __global__ __launch_bounds__(GroupList::kMostMergingWarps* kWarp) voi
   for (int index = blockIdx.x / list.most_rows; index < split_tiles; index += gridDim.x / list.most_rows) {
     const RowTile tile = list.split_tiles[index];
     TILEWISE_ROLLED
-    for (int first = 0; row < tile.rows && first < params.out.columns; first += 4 * kWarp) {
+    for (int first = 0; row < tile.rows && words_of(first, kOutType) < params.out.columns; first += 4 * kWarp) {
       const int column = first + 4 * lane_index();
       Merged own;
       own.absorb(warp, warps, tile.parts, params.scale, [&](int part) {
@@ -111,12 +106,9 @@ extern "C" __global__ __launch_bounds__(GroupList::kMostMergingWarps* kWarp) voi
         own.absorb(1, 1, warps, params.scale,
                    [&](int other) { return Merged{values_of_warp[other][lane_index()], weights_of_warp[other]}; });
         const RowSpan at = span_of(tile, row, list.group);
-        const float factor = end_row(params, own.weights, at, 0, column == 0);
-        const float4 sum = own.values;
-        if (column < params.out.columns) {
-          *reinterpret_cast<uint2*>(params.out.row(at.batch, at.first, at.head) + column) = {
-              Element::pack(sum.x * factor, sum.y * factor), Element::pack(sum.z * factor, sum.w * factor)};
-        }
+        const float factor = end_row(params, own.weights, at, column == 0);
+        store_pair(params.out, at, column, own.values.x * factor, own.values.y * factor);
+        store_pair(params.out, at, column + 2, own.values.z * factor, own.values.w * factor);
       }
       __syncthreads();
     }
