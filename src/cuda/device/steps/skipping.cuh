@@ -50,7 +50,10 @@ class NegligibleGrowth {
   struct Witnessed {
     float pivot = -infinity(), log2_scale = 1, below = -infinity();
 
-    TILEWISE_INLINE bool covers(float maximum) const { return (maximum - pivot) * log2_scale <= below; }
+    // The tile that has the pivot stays, or a high threshold could leave a row nothing.
+    TILEWISE_INLINE bool covers(float maximum) const {
+      return maximum < pivot && (maximum - pivot) * log2_scale <= below;
+    }
   };
 
   float below_[2] = {-infinity(), -infinity()};

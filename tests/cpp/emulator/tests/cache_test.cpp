@@ -17,6 +17,16 @@ TEST_P(EmulatedCaches, MatchTheReference) { GetParam().run(kCacheTarget); }
 
 INSTANTIATE_TEST_SUITE_P(, EmulatedCaches, testing::ValuesIn(caches::kExperiments), testing::PrintToStringParamName());
 
+// It has keys of its own, but no entry in the indices. A threshold's scouts must not look there either.
+TEST(EmulatedPadding, HasNoIndices) {
+  std::vector<int> queries{0, 3}, keys{0, 600};
+  Case c = kCacheTarget(
+      {.queries = 5, .keys = 640, .head_dim = 8, .value_dim = 8, .indices = Index{1, 1, 1, 512}, .forward_only = true});
+  c.layout = packed(queries, keys);
+  c.terms.skip_threshold = 1e-6;
+  check(c);
+}
+
 // ---- Values that nobody has checked. AddressSanitizer checks the addresses, and these tests reuse the kernels above.
 
 constexpr int kLeastInt = std::numeric_limits<int>::min(), kGreatestInt = std::numeric_limits<int>::max();

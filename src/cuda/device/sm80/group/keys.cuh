@@ -36,8 +36,11 @@ struct GroupView {
     return own;
   }
 
-  // The keys or, if there are any, the indices.
-  TILEWISE_INLINE int candidates() const { return Variant::kIndexed ? params.indices.count : tile.slice.keys; }
+  // The keys or, if there are any, the indices. The padding has no entry in those, whatever keys it has.
+  TILEWISE_INLINE int candidates() const {
+    if (plan.tiles.sequences.is_padding(tile.slice)) return 0;
+    return Variant::kIndexed && tile.slice.keys > 0 ? params.indices.count : tile.slice.keys;
+  }
 };
 
 struct VisitKeys {
@@ -142,19 +145,14 @@ class VisitWalk {
   TILEWISE_INLINE VisitWalk(const GroupView& view, int part)
       : walk_({view.tile.slice, view.tile.first_query / kQueryTiling.size, true}, part, view.tile.parts),
         next_key_(Variant::kIndexed ? part * kKeys : 0),
-        scouts_left_(has_scouts(view) ? kScouts : 0) {}
-
-  TILEWISE_INLINE static bool has_scouts(const GroupView& view) {
-    return kTerms.skips && view.candidates() >= kLeastScoutedKeys;
-  }
-  TILEWISE_INLINE static int last_visit(const GroupView& view) { return (view.candidates() - 1) & -kKeys; }
+        scouts_left_(kTerms.skips && view.candidates() >= kLeastScoutedKeys ? kScouts : 0) {}
 
   TILEWISE_INLINE VisitKeys next(const GroupView& view, bool& scouts) {
     VisitKeys keys;
     do {
       scouts = kTerms.skips && scouts_left_ > 0;
       if (scouts) {
-        keys = {.first = --scouts_left_ == 0 ? last_visit(view) : 0, .partial = true};
+        keys = {.first = --scouts_left_ == 0 ? (view.candidates() - 1) & -kKeys : 0, .partial = true};
       } else if (!advance(view, keys)) {
         return {};
       }
@@ -167,7 +165,7 @@ class VisitWalk {
     if constexpr (Variant::kIndexed) {
       keys = {.first = next_key_, .partial = true};
       next_key_ += view.tile.parts * kKeys;
-      return keys.first < view.candidates() && view.tile.slice.keys > 0;
+      return keys.first < view.candidates();
     }
     if (next_key_ % kKeyTiling.size == 0 || next_key_ >= view.candidates()) {
       const Step step = walk_.next(view.plan);
