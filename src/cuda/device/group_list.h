@@ -54,7 +54,7 @@ struct alignas(16) GroupedStrip {
 
 struct GroupList {
   static constexpr int kDealingThreads = 1024;
-  static constexpr int kMostSelfDealt = 512;  // sequences
+  static constexpr int kMostSelfDealt = 128;  // sequences
   static constexpr int kMostParts = 256;
   static constexpr int kMostMergingWarps = 16;
 

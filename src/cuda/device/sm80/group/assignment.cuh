@@ -187,6 +187,7 @@ TILEWISE_INLINE bool find_dealt(const GroupList& list, GroupedStrip& strip) {
     const int step = ceil_div(count, kWarp);
     const int own = lane_index() * step;
     const int passed = bit_count(lanes_where(own < count && list.dealt[first + own].before.blocks <= blockIdx.x)) - 1;
+    if (blockIdx.x >= blocks) return false;
     first += passed * step;
     count = min(step, count - passed * step);
   }
