@@ -1,6 +1,7 @@
 // Small kernels that between them run every emulated instruction and built-in, except __trap. NVRTC compiles them for
 // a GPU, and the host's compiler for the emulator.
 #include "cuda/device/ptx/atomic.cuh"
+#include "cuda/device/ptx/float8.cuh"
 #include "cuda/device/ptx/mma.cuh"
 #include "cuda/device/ptx/numbers.cuh"
 #include "cuda/device/ptx/shared.cuh"
@@ -171,6 +172,31 @@ TILEWISE_INLINE void unpack_pairs(const Words* in, Words* out) {
 
 TILEWISE_PROBE(unpack_bfloat16) { unpack_pairs<BFloat16>(in, out); }
 TILEWISE_PROBE(unpack_float16) { unpack_pairs<Float16>(in, out); }
+
+// The emulator converts float8 as GPUs before Ada do, so these also hold that code to the instructions.
+template <FloatType Type>
+TILEWISE_INLINE void round_trip(const Words* in, Words* out) {
+  map_floats(in, out, [](float x, float y) { return widen_float8(pack_float8<Type>(y, x) >> 8, Type); });
+}
+
+TILEWISE_PROBE(pack_e4m3_pairs) { round_trip<FloatType::e4m3>(in, out); }
+TILEWISE_PROBE(pack_e5m2_pairs) { round_trip<FloatType::e5m2>(in, out); }
+
+template <FloatType Type>
+TILEWISE_INLINE void widen_fours(const Words* in, Words* out) {
+  for (int i = 0; i < kWords; ++i) {
+    const float2 pair = Float16::unpack(to_float16<Type>(in[own()][i / 4], i / 2 % 2));
+    out[own()][i] = __float_as_uint((i % 2 == 0 ? pair.x : pair.y) * kWidenedUnit<Type>);
+  }
+}
+
+TILEWISE_PROBE(widen_e4m3) { widen_fours<FloatType::e4m3>(in, out); }
+TILEWISE_PROBE(widen_e5m2) { widen_fours<FloatType::e5m2>(in, out); }
+
+TILEWISE_PROBE(byte_permutations) {
+  const Words& x = in[own()];
+  for (int i = 0; i < kWords; ++i) out[own()][i] = __byte_perm(x[0], x[1], x[i] & 0x7777);
+}
 
 TILEWISE_PROBE(exponentials) {
   map_floats(in, out, [](float x, float) { return fast_exp2(x); });
