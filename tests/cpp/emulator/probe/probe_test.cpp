@@ -124,8 +124,8 @@ class Hardware : cuda::Library {
     CUfunction function = nullptr;
     api_.check(api_.module_function(&function, module_, kernel.c_str()), "finding the probe");
     std::array<void*, 2> arguments{&in_, &out_};
-    api_.check(api_.launch(function, kBlocks, 1, 1, kThreads, 1, 1, kSharedBytes, nullptr, arguments.data(), nullptr),
-               "launching the probe");
+    const CUlaunchConfig config{kBlocks, 1, 1, kThreads, 1, 1, kSharedBytes};
+    api_.check(api_.launch(&config, function, arguments.data(), nullptr), "launching the probe");
     api_.check(download_(&outputs, out_, sizeof(Memory)), "running the probe");
     return outputs;
   }
