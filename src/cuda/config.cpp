@@ -89,10 +89,13 @@ std::optional<TileShape> tile_that_terms_force(const Workload& workload, const S
   return TileShape{128, sweep.value_dim <= 128 ? 128 : 64};
 }
 
-// Products and tiles take half the time and room, so a visit's fixed costs weigh twice as much.
+// Softmax takes longer than these products, so a third warpgroup pays wherever there are registers for one.
 TileShape float8_tile(const Workload& workload, const Sweep& sweep) {
   const scores::Kinds& kinds = workload.terms.kinds;
-  if (has_tile_terms(kinds)) return {128, kinds.bias == scores::Bias::per_element || sweep.value_dim > 128 ? 64 : 128};
+  // As above, a sequence's bias may be per element in one batch and not in another.
+  const bool is_bulky =
+      workload.deterministic ? kinds.bias != scores::Bias::none : kinds.bias == scores::Bias::per_element;
+  if (has_tile_terms(kinds)) return {128, is_bulky || sweep.value_dim > 128 ? 64 : 128};
   if (workload.band_width < 2048 || workload.shape.queries <= 128 || workload.packed || workload.cached)
     return {128, 128};
   if (sweep.value_dim == 64 || sweep.value_dim == 128) return {192, 128};

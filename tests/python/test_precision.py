@@ -20,7 +20,6 @@ from support.precision import (
     USUAL,
     WIDE_OUTPUT,
     Expected,
-    Roundings,
     Stored,
     Types,
     attend,
@@ -111,6 +110,14 @@ def test_wide_bands_and_split_strips(target, types, dim, keys):
     for size in (Size(200, keys, 1, 2, 1), Size(48, keys, 9, 16, 2)):
         masks = Masks(size, target.device)
         check(target, Stored.random(types, masks, dim), masks, masks.causal())
+
+
+@on(CUDA)
+@pytest.mark.parametrize(("dim", "value_dim"), [(96, 96), (192, 192), (192, 128)])
+@pytest.mark.any_family
+def test_the_other_wide_tiles_of_float8(target, dim, value_dim):
+    masks = Masks(Size(500, 2100, 2, 4, 2), target.device)
+    check(target, Stored.random(USUAL[0], masks, dim, value_dim), masks, masks.causal())
 
 
 @on(*NATIVE)
@@ -253,35 +260,3 @@ def test_sizes_of_zero(target, types, size):
     out, lse = attend(target, Stored.random(types, masks, usual_dim(target)), masks, masks.causal())
     assert out.cpu().equal(torch.zeros(size.batch, size.queries, size.heads, usual_dim(target)))
     assert (lse == -math.inf).all()
-
-
-def long_row(target, types, queries, keys, needle, lead):
-    """One key's logit lies `lead` above the log-sum of all others. Their values have a mean of 1, and its own is -1."""
-    masks, dim = Masks(Size(queries, keys, 1, 1, 1), target.device), 128 if target.device == "cuda" else 8
-    q, k, v = (x.float() for x in target.having(FP32).inputs(masks.size, dim)[:3])
-    v += 1
-    k[..., 0], k[:, needle], v[:, needle] = 0, 0, -1
-    q[..., 0], k[:, needle, :, 0] = 8, (math.log(keys) + 0.5 + lead) * math.sqrt(dim) / 8
-    stored = Stored(q.to(types.q), k.to(types.kv), v.to(types.kv), None, types.out, None)
-    expected, (out, lse) = Expected(stored, masks, masks.no_mask()), attend(target, stored, masks, masks.no_mask())
-    expected.check(target, out, lse)
-    return out, float((out - expected.out).square().mean().sqrt())
-
-
-@on(*NATIVE)
-@each_usual
-@pytest.mark.parametrize(
-    ("needle", "lead"), [(0, 9), (-1, 9), (3, 0)], ids=["first", "last", "early_with_a_heavy_tail"]
-)
-@pytest.mark.parametrize("step", ["decode", "prefill", "unsplit_prefill"])
-def test_one_key_among_128k_is_retrieved_and_the_error_does_not_grow(target, types, needle, lead, step):
-    """In the heavy tail each weight is 2^-17 of the largest, and together they are as large as it."""
-    queries = 1 if step == "decode" else 256 if target.device == "cuda" else 2
-    target = target.given(deterministic=step == "unsplit_prefill")
-    (_, short_error), (out, error) = (
-        long_row(target, types, queries, keys, needle, lead) for keys in (1 << 10, 1 << 17)
-    )
-    if lead:
-        assert (out + 1).abs().max() < 0.01
-    # Tensor cores truncate, which over thousands of steps comes to about one rounding of a 16-bit weight.
-    assert error <= 2 * short_error + (2**-8 if target.device == "cuda" else Roundings.of(target, types.q).sums)

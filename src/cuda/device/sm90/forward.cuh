@@ -104,7 +104,8 @@ class Loader {
   u32 strips_ = 0;
 };
 
-// The large tiles come only with a band, which takes few registers to walk and to draw.
+// A band takes few registers to walk and to draw. The largest tiles come only with one, except for float8 at head dim
+// 256, where other masks spill a few words.
 constexpr bool kIsTight = kMultipliesFloat8 ? kValueDim + kKeys >= 384 : kHoldsKeyBias && kKeys > 128;
 constexpr int kFeedingRegisters = kGroups == 3 ? 32 : kIsTight ? 40 : 56;
 
@@ -247,7 +248,7 @@ class ComputingWarp {
 
   u32 turn_ = 0, strip_ = ~0U;
   float descale_ = 1;
-  bool defers_ = false;  // see Weights
+  bool defers_ = false;  // whether that goes into the exponent
   Softmax softmax_;
   Weights weights_;
   SkipCounter counter_;
