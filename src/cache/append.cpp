@@ -1,4 +1,9 @@
 // append_kv: check, describe the writes, and hand them to the back end.
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+#include <vector>
+
 #include "backend.h"
 #include "cache/transfer.h"
 #include "core/checks.h"
@@ -16,10 +21,17 @@ void check_room(std::string_view name, const Tensor& room) {
     throw TypeError(concat(name, " has dtype ", room.dtype,
                            "; expected float32, bfloat16, float16, float64, float8_e4m3fn or float8_e5m2"));
   }
-  for (int axis = 0; axis < room.rank; ++axis) {
-    if (room.shape[axis] > 1 && room.strides[axis] == 0 && room.elements() > 0) {
-      throw ValueError(concat(name, " is expanded along axis ", axis, "; expected memory for each element"));
+  if (room.elements() == 0) return;
+  const auto step = [&](int axis) { return std::abs(room.strides[axis]); };
+  std::array axes{0, 1, 2, 3};
+  std::ranges::sort(axes, {}, step);
+  i64 spanned = 1;  // by the axes of smaller strides
+  for (const int axis : axes) {
+    if (room.shape[axis] > 1 && step(axis) < spanned) {
+      throw ValueError(concat(name, step(axis) == 0 ? " is expanded" : " folds into itself", " along axis ", axis,
+                              "; expected memory for each element"));
     }
+    spanned += (room.shape[axis] - 1) * step(axis);
   }
 }
 
@@ -87,9 +99,29 @@ cache::Writes lay_out_writes(const Cache& cache, const Shape& shape, Device devi
           .pages = mask::pages_of(cache, shape)};
 }
 
+struct SlotClaim {
+  int page, slot, sequence, position;
+
+  auto operator<=>(const SlotClaim&) const = default;
+};
+
+void check_distinct(std::vector<SlotClaim> claims, const mask::Pages& pages) {
+  std::ranges::sort(claims);
+  const auto first =
+      std::ranges::adjacent_find(claims, {}, [](SlotClaim claim) { return std::pair(claim.page, claim.slot); });
+  if (first == claims.end()) return;
+  const auto entry = [&](SlotClaim claim) {
+    return concat("page_table[", claim.sequence, ", ", pages.size.into(claim.position), "]");
+  };
+  throw ValueError(concat(entry(first[0]), " and ", entry(first[1]), " are both ", first->page,
+                          ", and both put a new token in its slot ", first->slot,
+                          "; expected a shared page to be copied before two sequences append to it"));
+}
+
 void check_slots(const cache::Writes& writes, const Cache& cache) {
   if (cache.cu_seqlens_q) mask::check_origins("cu_seqlens", *cache.cu_seqlens_q, writes.tokens);
   const auto origin = [&](int sequence) { return writes.cu_seqlens.at(0, 0, 0, sequence); };
+  std::vector<SlotClaim> claims;
   for (int sequence = 0; sequence < writes.sequences; ++sequence) {
     const i64 length = writes.lengths.at(0, 0, 0, sequence);
     const i64 tokens = cache.cu_seqlens_q ? origin(sequence + 1) - origin(sequence) : writes.tokens;
@@ -98,13 +130,16 @@ void check_slots(const cache::Writes& writes, const Cache& cache) {
                               " new tokens within the cache's capacity, ", writes.capacity));
     }
     for (int position = static_cast<int>(length); position < length + tokens; ++position) {
-      if (writes.row_of({sequence, position}).exists()) continue;
+      const mask::KeyRow row = writes.row_of({sequence, position});
+      if (writes.paged) claims.push_back({row.page, row.slot, sequence, position});
+      if (row.exists()) continue;
       const int index = writes.pages.size.into(position);
       throw ValueError(concat("page_table[", sequence, ", ", index, "] is ",
                               writes.pages.table.at(0, 0, sequence, index), "; expected a page from 0 to ",
                               writes.pages.count - 1, " for the new token at ", position));
     }
   }
+  check_distinct(std::move(claims), writes.pages);
 }
 
 }  // namespace
