@@ -209,6 +209,12 @@ def test_keys_whose_page_is_out_of_range_are_zeros(target, indexed):
     cache.assert_accurate(call.run(target), inputs, known)
 
 
+def test_scouting_among_indices_beside_padding_rows(target):
+    """With this many indices, `skip_threshold` first scouts for large weights. The padding belongs to no sequence."""
+    cache = Cache([2, 5, 0, 1], [700, 150, 9, 600], 16, keys=700, padding=3)
+    cache.check(target.given(skip_threshold=1e-6), cache.indexed(cache.causal(), cache.indices(4, 2, 1, 520)))
+
+
 def test_repeated_indices(target):
     """However often the only key counts, the output is its value."""
     cache = Cache(2, [300, 33], 16)
