@@ -7,7 +7,11 @@ namespace tilewise {
 
 // Writes k [B, n, Hkv, D] and v [B, n, Hkv, Dv] into each sequence's slots from its length on, and leaves the lengths
 // unchanged. With cache.cu_seqlens_q, k and v are one batch entry of packed tokens. It needs no workspace. A token
-// that has no slot is an error on the CPU; a GPU, which cannot report one, leaves that token out.
+// that has no slot is an error on the CPU; a GPU, which cannot report one, leaves that token out. Two tokens with
+// one slot are an error too; a GPU stores each element from either.
+//
+// Tokens move in no order, so nothing that the call reads may lie in a slot that it writes. That is not checked: to
+// move tokens within a cache, pass copies of them.
 //
 // k and v have their caches' dtypes, which may be any of floats, and are copied. A float8 cache also takes float32,
 // bfloat16 or float16, and then needs its descale: it stores x / descale, rounded to nearest even and saturated.

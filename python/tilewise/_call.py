@@ -13,8 +13,9 @@ from tilewise import _core
 from tilewise._arguments import checks_gpu_indices
 from tilewise._layout import Layout, Shape
 from tilewise._mask import Mask
-from tilewise._precision import DEFAULT_PRECISION, Precision, check_values
+from tilewise._precision import DEFAULT_PRECISION, Precision, check_values, stored_factors
 from tilewise._terms import NO_TERMS, Terms
+from tilewise._views import stored
 
 
 class Call:
@@ -33,13 +34,20 @@ class Call:
         precision: Precision = DEFAULT_PRECISION,
         needs_backward: bool = False,
     ) -> None:
+        q, k, v, layout = stored(q), stored(k), stored(v), layout.stored()
+        if mask is not None and mask.tensors:
+            mask = mask._stored()
+        if terms is not NO_TERMS:
+            terms = Terms._make((*[x if x is None else stored(x) for x in terms.tensors], *terms.settings))
+        if precision is not DEFAULT_PRECISION:
+            precision = precision.with_factors(stored_factors(precision.factors))
         self.q, self.k, self.v, self.mask, self.layout, self.terms = q, k, v, mask, layout, terms
         self.precision, self.needs_backward = precision, needs_backward
         self.deterministic = deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
         unusual = None if terms is NO_TERMS else terms, None if precision is DEFAULT_PRECISION else precision
         self.problem = _core.Problem(q, k, v, mask, layout, scale, deterministic, *unusual)
         if q.is_cuda and checks_gpu_indices() and (layout.has_tensors or (mask is not None and mask.tensors)):
-            _core.HostMask(None if mask is None else mask.to("cpu"), self.shape, layout.on_cpu()).check()
+            _core.HostMask(None if mask is None else mask._on_cpu(), self.shape, layout.on_cpu()).check()
         if precision is not DEFAULT_PRECISION and q.is_cuda:
             for owner, descale in zip("qkv", precision.factors, strict=False):
                 check_values(f"descale: {owner}", descale, divides=False)

@@ -14,6 +14,9 @@ _Gradients = tuple[Tensor | None, ...]  # d_out, d_lse, dq, dk, dv, d_bias, d_si
 
 class UnsupportedError(NotImplementedError): ...
 
+class ViewError(ValueError):
+    """The core cannot use a tensor where it lies, but could use a copy."""
+
 class Problem:
     """Workspaces are allocated on the device of `like`."""
 
@@ -59,6 +62,7 @@ def attend(
     terms: tuple[Tensor | None, ...],
     numbers: tuple[float | None, ...],
     precision: tuple[Any, Any, Any] | None,
+    tracks_gradients: bool,
     return_lse: bool,
     deterministic: bool,
     backend: str,
@@ -79,9 +83,11 @@ def append_kv(
     stream: int,
     threads: int,
     /,
-) -> None: ...
+) -> None:
+    """Raises ViewError, before any write, if a tensor is negated or one that it reads may overlap a cache."""
+
 def check_append(k_cache: Tensor, k: Tensor, layout: Layout, /) -> None:
-    """That each new token has a slot. The layout is on the CPU; of the other two only the shapes matter."""
+    """That each new token has its own slot. The layout is on the CPU; of the other two only the shapes matter."""
 
 def check_factor_values(name: str, factor: Tensor, divides: bool, /) -> None:
     """That each is finite and, if it divides, not 0. The tensor is on the CPU."""

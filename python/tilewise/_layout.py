@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tilewise._arguments import require_position, require_tensor
+from tilewise._views import stored, stored_on_cpu
 
 EXTENT_INTS = 6
 
@@ -74,8 +75,14 @@ class Layout(NamedTuple):
         cache = [None if tensor is None else copy(tensor) for tensor in self[2:]]
         return Layout([copy(tensor) for tensor in self.cu_seqlens], self.offsets, *cache)
 
+    def stored(self) -> Layout:
+        for tensor in (*self.cu_seqlens, *self[2:]):
+            if tensor is not None and tensor.is_neg():
+                return self.copied(stored)
+        return self
+
     def on_cpu(self) -> Layout:
-        return self.copied(Tensor.cpu)
+        return self.copied(stored_on_cpu)
 
     def sequences(self, shape: Shape) -> int:
         return self.cu_seqlens[0].numel() - 1 if self.cu_seqlens else shape.batch

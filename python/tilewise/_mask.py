@@ -13,6 +13,7 @@ from tilewise import _core, _predicates
 from tilewise._arguments import require_count, require_device, require_tensor, wrong_type
 from tilewise._layout import BATCHED, EXTENT_INTS, Layout, Shape
 from tilewise._pins import Pin
+from tilewise._views import copy_unexpanded, stored, stored_on_cpu
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -95,7 +96,7 @@ class Mask:
             shape = shape._replace(pages=layout.sequences(shape), page_size=Sk)
         # Only a call knows Hkv, so here any divisor of H may stand for it.
         mask = self.to(device)._evaluated(shape._replace(kv_heads=0), layout, dense.device)
-        _core.HostMask(mask.to("cpu"), shape, layout).check(imply_kv_heads=True)
+        _core.HostMask(mask._on_cpu(), shape, layout).check(imply_kv_heads=True)
         for span in layout.spans(shape):
             visible = _predicates.visible(mask, H, span, layout.offsets, dense.device)
             span.entries(dense)[:, :, span.queries, span.keys] = visible
@@ -108,8 +109,14 @@ class Mask:
         return Mask(self.program.removesuffix(" plan"), self.tensors[:-1], self.ints[:-_PLAN_INTS], self._pins)
 
     def _copied(self, copy: Callable[[Tensor], Tensor]) -> Mask:
-        tensors = tuple([_copy_unexpanded(tensor, copy) for tensor in self.tensors])
+        tensors = tuple([copy_unexpanded(tensor, copy) for tensor in self.tensors])
         return Mask(self.program, tensors, self.ints, tuple([pin.copied(copy) for pin in self._pins]))
+
+    def _stored(self) -> Mask:
+        return self._copied(stored) if any(tensor.is_neg() for tensor in self.tensors) else self
+
+    def _on_cpu(self) -> Mask:
+        return self._unplanned()._copied(stored_on_cpu)
 
     def _layout_for(self, given: Layout) -> Layout:
         """The layout of a call that was given this one."""
@@ -165,13 +172,6 @@ def _join(operator: str, left: Mask, right: Mask | None = None) -> Mask:
         return Mask(f"{left.program} {operator}", left.tensors, left.ints, left._pins)
     program = f"{left.program} {right.program} {operator}"
     return Mask(program, left.tensors + right.tensors, left.ints + right.ints, left._pins + right._pins)
-
-
-def _copy_unexpanded(tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor:
-    """What was expanded stays so: that saves memory, and the size of a plan's analysis depends on it."""
-    if 0 not in tensor.stride():
-        return copy(tensor)
-    return copy(tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]).expand(tensor.shape)
 
 
 def require_mask(name: str, value: object) -> Mask:

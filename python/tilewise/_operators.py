@@ -13,8 +13,9 @@ from tilewise._call import Call, Gradients, Outputs, Saved
 from tilewise._gather import gathering
 from tilewise._layout import Layout
 from tilewise._mask import Mask
-from tilewise._precision import DEFAULT_PRECISION, Factor, Precision, by_kind, from_kinds
+from tilewise._precision import DEFAULT_PRECISION, Precision, by_kind, from_kinds
 from tilewise._terms import NO_TERMS, Terms
+from tilewise._views import stored
 
 
 class Inputs(NamedTuple):
@@ -72,22 +73,9 @@ _FLAT_INPUTS = (
 )
 
 
-def stored(tensor: Tensor) -> Tensor:
-    """The core reads memory, where a view such as `z.conj().imag` has the opposite sign."""
-    return tensor.resolve_neg() if tensor.is_neg() else tensor
-
-
-def stored_factors(factors: Sequence[Factor]) -> list[Factor]:
-    return [stored(x) if isinstance(x, Tensor) else x for x in factors]
-
-
 def _call(inputs: Inputs, needs_backward: bool) -> Call:
     q, k, v, mask, layout, scale, deterministic, _, terms, precision = inputs
-    if terms is not NO_TERMS:
-        terms = Terms._make((*[x if x is None else stored(x) for x in terms.tensors], *terms.settings))
-    if precision is not DEFAULT_PRECISION:
-        precision = precision.with_factors(stored_factors(precision.factors))
-    return Call(stored(q), stored(k), stored(v), mask, layout, scale, deterministic, terms, precision, needs_backward)
+    return Call(q, k, v, mask, layout, scale, deterministic, terms, precision, needs_backward)
 
 
 def forward(counts_tiles: bool, needs_backward: bool, inputs: Inputs) -> Outputs:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tilewise import _core
 from tilewise._arguments import checks_gpu_indices, require_number, require_tensor, wrong_type
+from tilewise._views import stored, stored_on_cpu
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -49,6 +50,10 @@ def from_kinds(tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Factor]:
     return [number if tensor is None else tensor for tensor, number in zip(tensors, numbers, strict=True)]
 
 
+def stored_factors(factors: Sequence[Factor]) -> list[Factor]:
+    return [stored(x) if isinstance(x, Tensor) else x for x in factors]
+
+
 def require_precision(descale: object, out_dtype: object, out_scale: object) -> Precision:
     if descale is None and out_dtype is None and out_scale is None:
         return DEFAULT_PRECISION
@@ -80,7 +85,7 @@ def require_factor(name: str, value: object) -> Factor:
 def check_values(name: str, factor: Factor, *, divides: bool) -> None:
     """Those of a tensor on the CPU or, under TILEWISE_CHECK=1, on a GPU."""
     if isinstance(factor, Tensor) and (factor.is_cpu or (factor.is_cuda and checks_gpu_indices())):
-        _core.check_factor_values(name, factor.cpu(), divides)
+        _core.check_factor_values(name, stored_on_cpu(factor), divides)
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:

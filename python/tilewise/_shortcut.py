@@ -5,8 +5,8 @@ The shortcut reports nothing: it declines whatever is unusual or wrong, and the 
 
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _get_deterministic_algorithms
 from torch.autograd import forward_ad
 
 from tilewise import _core
@@ -39,31 +39,14 @@ def attend_directly(
         return None
     if type(backend) is not str or forward_ad._current_level >= 0:
         return None
-    tracks_gradients = torch.is_grad_enabled()
-    if q.is_neg() or k.is_neg() or v.is_neg():
+    gradients = is_grad_enabled()
+    if gradients and (q.requires_grad or k.requires_grad or v.requires_grad):
         return None
-    if tracks_gradients and (q.requires_grad or k.requires_grad or v.requires_grad):
-        return None
-    others: tuple[Any, ...] = terms
-    if precision is not None:
-        descale, _, out_scale = precision
-        if descale is not None and type(descale) not in (tuple, list):
-            return None
-        others = *terms, *(descale or ()), out_scale
-    for x in others:
-        # What is no tensor, the core takes as a number or declines.
-        if (
-            x is not None
-            and type(x) is not float
-            and isinstance(x, Tensor)
-            and (x.is_neg() or (tracks_gradients and x.requires_grad))
-        ):
-            return None
     # Without a cache, a mask's tensors may call for the gather.
     if mask is not None and (type(mask) is not Mask or mask._pins or (mask.tensors and layout[1] is None)):
         return None
-    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    deterministic = deterministic or _get_deterministic_algorithms()
     stream, threads = resources(q)
     return _core.attend(
-        q, k, v, mask, layout, terms, numbers, precision, return_lse, deterministic, backend, stream, threads
+        q, k, v, mask, layout, terms, numbers, precision, gradients, return_lse, deterministic, backend, stream, threads
     )

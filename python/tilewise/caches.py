@@ -9,9 +9,9 @@ from torch.autograd import forward_ad
 from tilewise import _core
 from tilewise._arguments import checks_gpu_indices, require_tensor
 from tilewise._layout import Layout, require_page_table
-from tilewise._operators import stored, stored_factors
 from tilewise._precision import Descale, Factor, by_kind, check_values, from_kinds, require_descale, rounded
 from tilewise._tracing import is_tracing
+from tilewise._views import stored
 from tilewise.backends.native import resources
 
 
@@ -27,7 +27,10 @@ def append_kv(
 ) -> None:
     """Writes each sequence's new tokens in place, from slot `kv_lengths[b]` on. The lengths are left unchanged.
 
-    A token that has no slot is an error on the CPU and under TILEWISE_CHECK=1. Otherwise a GPU leaves it out.
+    A token that has no slot, or the same as another, is an error on the CPU and under TILEWISE_CHECK=1. Otherwise a GPU
+    leaves out the first kind, and mixes the elements of the second.
+
+    k and v may be views of the caches: the tokens are those that they held before the call.
 
     Args:
         k_cache: [B, capacity, Hkv, D] or, with a page table, [pages, page_size, Hkv, D].
@@ -93,16 +96,21 @@ def _append(
     v_descale: Factor,
 ) -> None:
     layout = Layout(() if cu_seqlens is None else (cu_seqlens,), (), kv_lengths, page_table)
-    if k_cache.is_neg() or v_cache.is_neg():
-        raise ValueError("k_cache or v_cache is a negated view, such as z.conj().imag; expected ordinary tensors")
     if k_cache.is_cuda and checks_gpu_indices():
-        _core.check_append(k_cache, k, layout.on_cpu())
+        _core.check_append(k_cache, stored(k), layout.on_cpu())
         check_values("descale: k", k_descale, divides=True)
         check_values("descale: v", v_descale, divides=True)
-    if k_descale is not None or v_descale is not None:
-        k_descale, v_descale = stored_factors((k_descale, v_descale))
     try:
-        _core.append_kv(k_cache, v_cache, stored(k), stored(v), layout, k_descale, v_descale, *resources(k_cache))
+        _core.append_kv(k_cache, v_cache, k, v, layout, k_descale, v_descale, *resources(k_cache))
+        return
+    except (_core.ViewError, _core.UnsupportedError):
+        pass
+
+    # No write can reach a copy, and none is negated.
+    k, v, layout = k.clone(), v.clone(), layout.copied(torch.clone)
+    k_descale, v_descale = (x.clone() if isinstance(x, Tensor) else x for x in (k_descale, v_descale))
+    try:
+        _core.append_kv(k_cache, v_cache, k, v, layout, k_descale, v_descale, *resources(k_cache))
     except _core.UnsupportedError:  # the device has no kernels, but the shapes have been checked
         if not k_cache.is_meta:
             _append_by_indexing(k_cache, v_cache, k, v, layout.on_cpu(), k_descale, v_descale)

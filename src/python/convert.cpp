@@ -19,6 +19,7 @@ struct Attributes {
 
   nb::handle shape = intern("shape"), stride = intern("stride"), data_ptr = intern("data_ptr"), dtype = intern("dtype");
   nb::handle is_cuda = intern("is_cuda"), is_cpu = intern("is_cpu"), get_device = intern("get_device");
+  nb::handle is_neg = intern("is_neg"), requires_grad = intern("requires_grad");
   nb::handle program = intern("program"), tensors = intern("tensors"), ints = intern("ints");
   nb::handle new_empty = intern("new_empty"), dtype_keyword = nb::make_tuple(dtype).release();
 };
@@ -141,6 +142,15 @@ class MaskReader {
 
 }  // namespace
 
+bool is_negated(nb::handle tensor) {
+  PyObject* const self = tensor.ptr();
+  const nb::object answer = nb::steal(PyObject_VectorcallMethod(attributes().is_neg.ptr(), &self, 1, nullptr));
+  if (!answer.is_valid()) throw nb::python_error();
+  return answer.is(Py_True);
+}
+
+bool requires_gradient(nb::handle tensor) { return nb::getattr(tensor, attributes().requires_grad).is(Py_True); }
+
 DType to_dtype(std::string_view name, nb::handle dtype) {
   for (int i = 0; i < kDTypes; ++i) {
     if (const auto candidate = static_cast<DType>(i); torch_dtype(candidate).is(dtype)) return candidate;
@@ -151,6 +161,9 @@ DType to_dtype(std::string_view name, nb::handle dtype) {
 }
 
 Tensor to_tensor(std::string_view name, nb::handle tensor) {
+  if (is_negated(tensor)) {
+    throw ViewError(concat(name, " is a negated view, such as z.conj().imag; expected an ordinary tensor"));
+  }
   if (const auto view = view_by_dlpack(tensor)) return *view;
   const Attributes& names = attributes();
   const auto shape = nb::borrow<nb::tuple>(tensor.attr(names.shape));
@@ -158,8 +171,7 @@ Tensor to_tensor(std::string_view name, nb::handle tensor) {
     throw ValueError(concat(name, " has ", shape.size(), " dims; expected at most ", Tensor::kMaxRank));
   }
   const auto strides = nb::borrow<nb::tuple>(tensor.attr(names.stride)());
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives the address as an int
-  Tensor view{.data = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr(names.data_ptr)())),
+  Tensor view{.data = address_of(tensor),
               .dtype = to_dtype(name, tensor.attr(names.dtype)),
               .device = to_device(tensor),
               .rank = static_cast<int>(shape.size())};
@@ -192,6 +204,12 @@ nb::object new_empty(nb::handle like, std::span<const std::int64_t> shape, std::
                                                dtype ? names.dtype_keyword.ptr() : nullptr);
   if (tensor == nullptr) throw nb::python_error();
   return nb::steal(tensor);
+}
+
+void* address_of(nb::handle tensor) {
+  if (const auto view = view_by_dlpack(tensor)) return view->data;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch gives the address as an int
+  return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr(attributes().data_ptr)()));
 }
 
 Layout to_layout(const nb::tuple& layout) {

@@ -6,19 +6,30 @@
 
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string_view>
 
 #include "tilewise/attention.h"
 
 namespace tilewise::python {
 
-// `name` is the argument's, for errors.
+// The core cannot use a tensor where it lies, but could use a copy.
+struct ViewError : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+// A view such as z.conj().imag, whose memory has the opposite sign. DLPack does not tell.
+bool is_negated(nanobind::handle tensor);
+bool requires_gradient(nanobind::handle tensor);
+
+// `name` is the argument's, for errors. A negated view is a ViewError.
 DType to_dtype(std::string_view name, nanobind::handle dtype);
 Tensor to_tensor(std::string_view name, nanobind::handle tensor);
 std::optional<Tensor> to_optional_tensor(std::string_view name, nanobind::handle tensor);
 
 // like.new_empty(*shape, dtype=dtype)
 nanobind::object new_empty(nanobind::handle like, std::span<const std::int64_t> shape, std::optional<DType> dtype);
+void* address_of(nanobind::handle tensor);
 
 // From tilewise._layout's Layout and Shape.
 Layout to_layout(const nanobind::tuple& layout);

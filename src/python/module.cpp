@@ -75,12 +75,39 @@ nb::tuple run_plan(const Problem& problem, nb::handle like, std::uintptr_t strea
 
 Cache to_cache(const nb::tuple& layout) { return to_layout(layout).cache.value_or(Cache{}); }
 
+// The addresses from a tensor's first element to its last. PyTorch has no negative strides.
+class Footprint {
+ public:
+  explicit Footprint(const Tensor& tensor) : begin_(reinterpret_cast<std::uintptr_t>(tensor.data)), end_(begin_) {
+    if (tensor.device.kind == Device::Kind::other || tensor.elements() == 0) return;
+    std::int64_t last = 0;
+    for (int axis = 0; axis < tensor.rank; ++axis) last += (tensor.shape[axis] - 1) * tensor.strides[axis];
+    end_ += (last + 1) * size_of(tensor.dtype);
+  }
+
+  bool meets(const Footprint& other) const { return std::max(begin_, other.begin_) < std::min(end_, other.end_); }
+
+ private:
+  std::uintptr_t begin_, end_;
+};
+
 void run_append(nb::handle k_cache, nb::handle v_cache, nb::handle k, nb::handle v, const nb::tuple& layout,
                 nb::handle k_descale, nb::handle v_descale, std::uintptr_t stream, int threads) {
   const std::array tensors{to_tensor("k_cache", k_cache), to_tensor("v_cache", v_cache), to_tensor("k", k),
                            to_tensor("v", v)};
   const Cache cache = to_cache(layout);
   const std::array descales{to_factor("descale: k", k_descale), to_factor("descale: v", v_descale)};
+  const Footprint keys(tensors[0]), values(tensors[1]);
+  const auto require_apart = [&](const Tensor* source) {
+    if (source == nullptr) return;
+    if (const Footprint read(*source); read.meets(keys) || read.meets(values)) {
+      throw ViewError("append_kv may write to a tensor that it reads; expected a copy of that");
+    }
+  };
+  for (const Tensor* tokens : {&tensors[2], &tensors[3]}) require_apart(tokens);
+  for (const auto* index : {&cache.lengths, &cache.page_table, &cache.cu_seqlens_q})
+    require_apart(*index ? &**index : nullptr);
+  for (const auto& descale : descales) require_apart(descale ? std::get_if<Tensor>(&*descale) : nullptr);
   run_unlocked([&] {
     append_kv(tensors[0], tensors[1], tensors[2], tensors[3], cache, resources_of(stream, threads), descales[0],
               descales[1]);
@@ -161,6 +188,7 @@ void define(nb::module_& module) {
   nb::register_exception_translator(translate_exception);
   const nb::exception<UnsupportedError> unsupported(module, "UnsupportedError", PyExc_NotImplementedError);
   unsupported.attr("__module__") = "tilewise";
+  const nb::exception<ViewError> view_error(module, "ViewError", PyExc_ValueError);
 
   nb::class_<Problem>(module, "Problem")
       .def("__init__", make_problem, nb::arg("q"), nb::arg("k"), nb::arg("v"), nb::arg("mask").none(),

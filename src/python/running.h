@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/portable.h"
 #include "python/convert.h"
 #include "tilewise/attention.h"
 
@@ -21,11 +22,14 @@ inline Resources resources_of(std::uintptr_t stream, int threads, void* workspac
   return {workspace, bytes, reinterpret_cast<void*>(stream), threads};
 }
 
-// On the device of `like`.
+// On the device of `like`. Given that tensor's dtype it has the same, which PyTorch allocates faster than bytes.
 struct Workspace {
-  Workspace(nanobind::handle like, std::size_t bytes, std::uintptr_t stream, int threads)
-      : tensor(new_empty(like, std::array{static_cast<std::int64_t>(bytes)}, DType::uint8)),
-        resources(resources_of(stream, threads, to_tensor("workspace", tensor).data, bytes)) {}
+  Workspace(nanobind::handle like, std::size_t bytes, std::uintptr_t stream, int threads,
+            std::optional<DType> dtype_of_like = {})
+      : tensor(new_empty(
+            like, std::array{static_cast<std::int64_t>(ceil_div(bytes, size_of(dtype_of_like.value_or(DType::uint8))))},
+            dtype_of_like ? std::nullopt : std::optional(DType::uint8))),
+        resources(resources_of(stream, threads, address_of(tensor), bytes)) {}
 
   nanobind::object tensor;
   Resources resources;

@@ -17,7 +17,7 @@ namespace {
 
 // These throw for anything else.
 Tensor plain(nb::handle tensor) {
-  if (const auto view = view_by_dlpack(tensor)) return *view;
+  if (const auto view = view_by_dlpack(tensor); view && !is_negated(tensor)) return *view;
   throw TypeError("not a plain tensor");
 }
 
@@ -25,25 +25,32 @@ std::optional<Tensor> plain_or_none(nb::handle tensor) {
   return tensor.is_none() ? std::nullopt : std::optional(plain(tensor));
 }
 
+std::optional<Tensor> constant_or_none(nb::handle tensor, bool tracks_gradients) {
+  const std::optional<Tensor> view = plain_or_none(tensor);
+  if (view && tracks_gradients && requires_gradient(tensor)) throw ValueError("not a constant");
+  return view;
+}
+
+bool is_number(nb::handle value) { return PyFloat_CheckExact(value.ptr()) || PyLong_CheckExact(value.ptr()); }
+
 std::optional<double> number_or_none(nb::handle number) {
   if (number.is_none()) return std::nullopt;
-  if (!PyFloat_CheckExact(number.ptr()) && !PyLong_CheckExact(number.ptr())) throw TypeError("not a plain number");
+  if (!is_number(number)) throw TypeError("not a plain number");
   return nb::cast<double>(number);
 }
 
-std::optional<Factor> factor_or_none(nb::handle factor) {
-  if (factor.is_none()) return std::nullopt;
-  if (const auto view = view_by_dlpack(factor)) return *view;
-  return number_or_none(factor);
-}
-
-Precision plain_precision(nb::handle given) {
+Precision plain_precision(nb::handle given, bool tracks_gradients) {
+  const auto factor_or_none = [&](nb::handle factor) -> std::optional<Factor> {
+    if (is_number(factor)) return number_or_none(factor);
+    return constant_or_none(factor, tracks_gradients);
+  };
   if (given.is_none()) return {};
   const auto arguments = nb::borrow<nb::tuple>(given);
   Precision precision{.out_scale = factor_or_none(arguments[2])};
   if (const nb::handle dtype = arguments[1]; !dtype.is_none()) precision.out_dtype = to_dtype("out_dtype", dtype);
   if (const nb::handle descale = arguments[0]; !descale.is_none()) {
-    if (nb::len(descale) != 3) throw ValueError("descale has three entries");
+    const bool is_sequence = PyTuple_CheckExact(descale.ptr()) || PyList_CheckExact(descale.ptr());
+    if (!is_sequence || nb::len(descale) != 3) throw ValueError("descale has three entries");
     precision.q_descale = factor_or_none(descale[0]);
     precision.k_descale = factor_or_none(descale[1]);
     precision.v_descale = factor_or_none(descale[2]);
@@ -64,16 +71,16 @@ Tensor as_one_entry(Tensor packed) {
 // Whatever is wrong, the general route words it.
 std::optional<Problem> problem_if_plain(nb::handle q, nb::handle k, nb::handle v, nb::handle mask,
                                         const nb::tuple& layout, const nb::tuple& terms, const nb::tuple& numbers,
-                                        nb::handle precision, bool deterministic) try {
+                                        nb::handle precision, bool tracks_gradients, bool deterministic) try {
   Options options{.scale = number_or_none(numbers[0]),
                   .layout = {.indices = plain_or_none(layout[3])},
                   .deterministic = deterministic,
-                  .terms = {.bias = plain_or_none(terms[0]),
+                  .terms = {.bias = constant_or_none(terms[0], tracks_gradients),
                             .softcap = number_or_none(numbers[1]),
-                            .alibi_slopes = plain_or_none(terms[1]),
-                            .sinks = plain_or_none(terms[2]),
+                            .alibi_slopes = constant_or_none(terms[1], tracks_gradients),
+                            .sinks = constant_or_none(terms[2], tracks_gradients),
                             .skip_threshold = number_or_none(numbers[2])},
-                  .precision = plain_precision(precision)};
+                  .precision = plain_precision(precision, tracks_gradients)};
   const Cache cache{plain_or_none(layout[1]), plain_or_none(layout[2]), plain_or_none(layout[0])};
   if (cache.lengths || cache.page_table) options.layout.cache = cache;
   if (cache.cu_seqlens_q && !options.layout.cache) return std::nullopt;
@@ -91,11 +98,11 @@ bool asks_for_kernels_of(Device device, std::string_view backend) {
 }
 
 nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, const nb::tuple& layout,
-                  const nb::tuple& terms, const nb::tuple& numbers, nb::handle precision, bool returns_lse,
-                  bool deterministic, std::string_view backend, std::uintptr_t stream, int threads) {
+                  const nb::tuple& terms, const nb::tuple& numbers, nb::handle precision, bool tracks_gradients,
+                  bool returns_lse, bool deterministic, std::string_view backend, std::uintptr_t stream, int threads) {
   if (const std::string_view checks = setting("TILEWISE_CHECK"); !checks.empty() && checks != "0") return nb::none();
   const std::optional<Problem> problem =
-      problem_if_plain(q, k, v, mask, layout, terms, numbers, precision, deterministic);
+      problem_if_plain(q, k, v, mask, layout, terms, numbers, precision, tracks_gradients, deterministic);
   if (!problem || !asks_for_kernels_of(problem->device(), backend) || refusal(*problem)) return nb::none();
 
   const Shape& shape = problem->shape();
@@ -108,7 +115,7 @@ nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, con
     const auto dtype = view.dtype == problem->dtype() ? std::nullopt : std::optional(view.dtype);
     const bool lacks_batch = problem->layout().cu_seqlens_q() != nullptr;
     nb::object tensor = new_empty(q, std::span(view.shape).first(view.rank).subspan(lacks_batch ? 1 : 0), dtype);
-    view.data = to_tensor("a result", tensor).data;
+    view.data = address_of(tensor);
     return tensor;
   };
   const nb::object out = allocate(outputs.out);
@@ -116,7 +123,8 @@ nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, con
 
   // An lse that nobody wants follows the workspace, which saves an allocation.
   const std::size_t bytes = forward_workspace_bytes(*problem, outputs, threads);
-  const Workspace workspace(q, bytes + (returns_lse ? 0 : outputs.lse.elements() * sizeof(float)), stream, threads);
+  const Workspace workspace(q, bytes + (returns_lse ? 0 : outputs.lse.elements() * sizeof(float)), stream, threads,
+                            problem->dtype());
   if (!returns_lse) outputs.lse.data = static_cast<std::byte*>(workspace.resources.workspace) + bytes;
   run_unlocked([&] { run_sized({*problem, outputs, nullptr}, workspace.resources); });
   return returns_lse ? nb::make_tuple(out, lse) : out;
@@ -127,7 +135,8 @@ nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, con
 void define_shortcut(nb::module_& module) {
   using namespace nb::literals;
   module.def("attend", attend, "q"_a, "k"_a, "v"_a, "mask"_a.none(), "layout"_a, "terms"_a, "numbers"_a,
-             "precision"_a.none(), "return_lse"_a, "deterministic"_a, "backend"_a, "stream"_a, "threads"_a);
+             "precision"_a.none(), "tracks_gradients"_a, "return_lse"_a, "deterministic"_a, "backend"_a, "stream"_a,
+             "threads"_a);
 }
 
 }  // namespace tilewise::python

@@ -38,6 +38,9 @@ def poisoned_memory(monkeypatch):
         tensor = new_empty(self, *args, **kwargs)
         if type(tensor) is not torch.Tensor:  # one of the compiler's stand-ins
             return tensor
+        if tensor.dim() == 1:  # perhaps a workspace, which is read as other types than its own
+            tensor.view(torch.uint8).fill_(0xFF)
+            return tensor
         return tensor.fill_(math.nan if tensor.is_floating_point() else 0xFF)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", new_poisoned)

@@ -70,13 +70,17 @@ def test_tokens_land_in_their_slots_and_nowhere_else(target, counts, page_size):
     Append.of(target, counts, page_size).check()
 
 
-@each_packing
-@each_page_size
-def test_a_device_without_kernels_indexes(monkeypatch, counts, page_size):
+@pytest.fixture
+def no_kernels(monkeypatch):
     def refuse(*_):
         raise tw.UnsupportedError("no kernels")
 
     monkeypatch.setattr(_core, "append_kv", refuse)
+
+
+@each_packing
+@each_page_size
+def test_a_device_without_kernels_indexes(no_kernels, counts, page_size):
     call = Append.of(CPU, counts, page_size)
     call.check()
     with pytest.raises(ValueError, match=r"kv_lengths\[0\] is 25"):
@@ -102,10 +106,72 @@ def test_a_negated_view_of_new_tokens():
 
 
 @on(*NATIVE)
+@pytest.mark.parametrize("name", ["kv_lengths", "page_table", "cu_seqlens"])
+def test_a_negated_view_of_integers(target, name):
+    call = Append.of(target, [9, 0, 5, 1], 6)
+    call._replace(**{name: torch._neg_view(-getattr(call, name))}).check()
+
+
+@on(*NATIVE)
 def test_v_may_be_a_view_of_k(target):
     call = Append.of(target, page_size=6, dims=(576, 512))
     call = call._replace(v_cache=call.k_cache[..., :512], v=call.k[..., :512])
     call.check()
+
+
+# The caches and the new tokens, as views of two tensors. Sequence 0 writes from slot 1 on.
+OVERLAPS = {
+    "own_cache": lambda a, b: (a, b, a[:, :4], b[:, :4]),
+    "other_cache": lambda a, b: (a, b, b[:, :4], a[:, :4]),
+    "only_v": lambda a, b: (a, b, a[:, :4] + 1, b[:, :4]),
+    "only_the_last_slot": lambda a, b: (a[:, :5], b[:, :5], b[:, 4:8], a[:, 4:8]),
+    "v_in_k": lambda a, b: (a, a[..., :8], a[:, :4], a[:, :4, :, :8]),
+}
+
+
+def check_overlap(target, overlap, wrap=lambda append: append):
+    def append(a, b, lengths):
+        tw.append_kv(*OVERLAPS[overlap](a, b), lengths)
+
+    a, b, *_ = Append.of(target, dims=(16, 16))
+    lengths = torch.tensor([1, 0, 1, 1], device=target.device)
+    call = Append(*OVERLAPS[overlap](a, b), lengths, None, None)
+    expected = call.expected()
+    wrap(append)(a, b, lengths)
+    assert call.k_cache.cpu().equal(expected[0])
+    assert call.v_cache.cpu().equal(expected[1])
+
+
+@on(*NATIVE)
+@pytest.mark.parametrize("overlap", OVERLAPS)
+def test_new_tokens_may_be_views_of_the_caches(target, overlap):
+    check_overlap(target, overlap)
+
+
+@on(*NATIVE)
+@pytest.mark.parametrize("overlap", ["own_cache", "v_in_k"])
+def test_they_may_in_a_compiled_call(target, overlap):
+    torch.compiler.reset()
+    check_overlap(target, overlap, torch.compile(fullgraph=True, backend="aot_eager"))
+
+
+def test_they_may_on_a_device_without_kernels(no_kernels):
+    check_overlap(CPU, "other_cache")
+
+
+@on(*NATIVE)
+def test_lengths_may_lie_in_a_slot_that_is_written(target):
+    call = Append.of(target)
+    lengths = call.k_cache[0, 0, 0].view(torch.int32)[:4].copy_(call.kv_lengths)
+    expected = call.expected()
+    tw.append_kv(*call._replace(kv_lengths=lengths))
+    assert call.v_cache.cpu().equal(expected[1])
+
+
+def test_tokens_apart_from_the_caches_are_not_copied(monkeypatch):
+    call = Append.of(CPU, page_size=6)
+    monkeypatch.setattr(Tensor, "clone", lambda _: pytest.fail("a tensor was copied"))
+    tw.append_kv(*call._replace(v_cache=call.k_cache[..., :8], v=call.k[..., :8]))
 
 
 @pytest.mark.parametrize("name", ["k_cache", "v_cache"])
@@ -150,6 +216,7 @@ PAGED, PACKED = Append.of(CPU, 3, 6), Append.of(CPU, [9, 0, 5, 1])
         (PAGED._replace(v=PAGED.v[:, :2]), ValueError, r"v has shape \[4, 2, 2, 8\]"),
         (PAGED._replace(v_cache=PAGED.v_cache[:5]), ValueError, r"v_cache has shape \[5, 6, 2, 8\]"),
         (PAGED._replace(k_cache=PAGED.k_cache[:1].expand(16, -1, -1, -1)), ValueError, "k_cache is expanded"),
+        (PAGED._replace(v_cache=PAGED.v_cache.as_strided((16, 6, 2, 8), (80, 16, 8, 1))), ValueError, "v_cache folds"),
         (PAGED._replace(k_cache=PAGED.k_cache.cfloat().conj().imag), ValueError, "a negated view"),
         (PACKED._replace(k=PACKED.k[None]), ValueError, r"k has shape \[1, 17, 2, 16\]"),
         (PACKED._replace(cu_seqlens=PACKED.cu_seqlens.float()), TypeError, "cu_seqlens has dtype float32"),
@@ -189,6 +256,43 @@ def test_unchecked_it_is_left_out(target, monkeypatch, name, index, value):
     call = Append.of(target, page_size=6)
     getattr(call, name)[index] = value
     call.check()
+
+
+def sharing_a_page(target, lengths):
+    """Page 1 of sequence 1 is page 0 of sequence 3."""
+    call = Append.of(target, page_size=6)
+    call.page_table[3, 0] = call.page_table[1, 1]
+    return call._replace(kv_lengths=torch.tensor(lengths, device=target.device))
+
+
+@on(*NATIVE)
+def test_two_tokens_with_one_slot_are_named_before_any_is_written(target, monkeypatch):
+    monkeypatch.setenv("TILEWISE_CHECK", str(int(target.device == "cuda")))
+    call = sharing_a_page(target, [0, 7, 19, 3])
+    before, page = call.k_cache.clone(), int(call.page_table[1, 1])
+    with pytest.raises(ValueError, match=rf"page_table\[1, 1\] and page_table\[3, 0\] are both {page}, .* slot 3;"):
+        tw.append_kv(*call)
+    assert call.k_cache.equal(before)
+    sharing_a_page(target, [0, 7, 19, 4]).check()
+
+
+def test_a_sequence_that_lists_a_page_twice_may_meet_itself():
+    call = Append.of(CPU, [9, 0, 5, 1], 6)
+    call.page_table[0, 1] = call.page_table[0, 0]
+    with pytest.raises(ValueError, match=r"page_table\[0, 0\] and page_table\[0, 1\] are both .* slot 0;"):
+        tw.append_kv(*call)
+
+
+@on(CUDA)
+def test_unchecked_each_element_of_that_slot_is_from_one_of_them(target, monkeypatch):
+    monkeypatch.delenv("TILEWISE_CHECK", raising=False)
+    call = sharing_a_page(target, [0, 7, 19, 3])
+    expected, page = call.expected()[0], int(call.page_table[1, 1])
+    tw.append_kv(*call)
+    slot = call.k_cache[page, 3]
+    assert ((slot == call.k[1, 2]) | (slot == call.k[3, 0])).all()
+    expected[page, 3] = slot.cpu()
+    assert call.k_cache.cpu().equal(expected)
 
 
 @on(*NATIVE)
