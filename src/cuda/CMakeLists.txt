@@ -40,6 +40,7 @@ target_sources(tilewise PRIVATE
   staging.cpp
   term_sums.cpp
   variant.cpp
+  workload.cpp
   writing.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
 target_link_libraries(tilewise PRIVATE ${CMAKE_DL_LIBS})

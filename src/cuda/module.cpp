@@ -22,15 +22,15 @@ class RelaxedCapture {
   CUstreamCaptureMode other_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-struct Kernel {
-  CUfunction function = nullptr;
-  int shared_bytes = 0;  // that it may be launched with
-};
-
 }  // namespace
 
 // Never unloaded: a captured graph may still name its kernels.
 struct Module::Loaded {
+  struct Kernel {
+    CUfunction function = nullptr;
+    int shared_bytes = 0;  // that it may be launched with
+  };
+
   std::mutex mutex;  // its own, so that one compile does not hold up calls to other kernels
   CUmodule module = nullptr;
   std::map<std::string, Kernel, std::less<>> kernels;
@@ -79,7 +79,7 @@ void Module::launch_packed(const char* kernel, Grid grid, void** arguments) cons
     if (known == loaded_->kernels.end()) {
       const RelaxedCapture relaxed;
       api.check(api.module_function(&function, loaded_->module, kernel), "finding a kernel");
-      known = loaded_->kernels.emplace(kernel, Kernel{function}).first;
+      known = loaded_->kernels.emplace(kernel, Loaded::Kernel{function}).first;
     }
     function = known->second.function;
     if (grid.shared_bytes > known->second.shared_bytes) {

@@ -137,12 +137,12 @@ GroupWork::GroupWork(const Workload& workload, const Sweep& sweep, const mask::P
   const i64 tiles = owners * ((queries * group + runs * (tile_rows - 1)) / tile_rows);
   const i64 rows = clamp<i64>(group * (workload.indices_per_query ? 1 : queries), 1, tile_rows);
   const int fit = blocks_in_flight(sweep);
-  // Over several waves, half of many small blocks keep memory busy to the end, and finer parts would only cost time.
+  // No more than that may fit.
+  shared_bytes = max(sweep.shared_bytes(), (machine.shared_bytes + kReservedBytes) / (fit + 1));
+  // A last wave of fewer, small blocks loses less than finer parts would cost.
   constexpr int kFewBlocks = 4;
   const int counted = tiles > i64{fit} * machine.multiprocessors ? min(fit, kFewBlocks) : fit;
   const int resident = machine.multiprocessors * counted;
-  // No more than that must fit.
-  shared_bytes = max(sweep.shared_bytes(), (machine.shared_bytes + kReservedBytes) / (fit + 1));
   const int candidates = workload.indexed ? plan.indices.count : shape.keys;
   const int entries = plan.tiles.stored && plan.tiles.entries > 1 ? shape.kv_heads : 1;
   const i64 strips = owners == 0 ? 0 : i64{shape.batch} * entries * plan.tiles.strips;
