@@ -243,13 +243,17 @@ SUITES = {
         modes=("fwd",),
     ),
     "fp8_decode": Suite(
-        "one bfloat16 query over a float8 cache, beside a bfloat16 cache on a GPU",
+        "decoding and long chunks over a float8 cache, beside a bfloat16 cache on a GPU",
         measure_serving,
         [
             *(
                 replace(_STEP, kv_dtype="e4m3", batch=batch, seq_len=length, page_size=page_size)
                 for page_size in (None, 16)
                 for batch, length in _DECODE_SHAPES
+            ),
+            *(
+                replace(case, batch=2, seq_len=16384, seq_len_q=4096, page_size=16)
+                for case in (replace(_STEP, dtype="e4m3"), replace(_STEP, kv_dtype="e4m3"))
             ),
             *(replace(_SHORT_STEP, kv_dtype="e4m3", step=step, eager=True) for step in ("plain", "append")),
         ],
