@@ -28,14 +28,21 @@ void expect_exact(const Known& known, const Plan& plan, const RandomMasks& rando
 }
 
 // Counts are right, and the order lists each id once. Within a window, no strip follows one at most half as long.
+// Packed over a cache, that holds among the long chunks, which come first, and among the rest.
 void expect_long_strips_first(const Plan& plan, int batch, int head) {
   std::vector<int> order;
   int shortest = 0;
+  bool among_chunks = false;
   for (int rank = 0; rank < plan.tiles.strips; ++rank) {
-    if (rank % TileMap::kSortWindow == 0) shortest = kMaxLength;
+    if (rank % TileMap::kSortWindow == 0) shortest = kMaxLength, among_chunks = true;
     const int id = order.emplace_back(plan.tiles.id_at(batch, head, rank));
     ASSERT_TRUE(0 <= id && id < plan.tiles.strips);
     const PlacedTile strip = plan.tiles.strip_with_id(batch, head, id);
+    if (plan.tiles.sequences.packed && plan.tiles.sequences.cached) {
+      const bool is_chunk = strip.exists && strip.slice.queries > TileMap::kFewQueries;
+      ASSERT_TRUE(among_chunks || !is_chunk);
+      if (among_chunks && !is_chunk) shortest = kMaxLength, among_chunks = false;
+    }
     int length = 0;
     if (strip.exists) for_each_tile(plan, strip.slice, strip.tile, [&](int, bool) { ++length; });
     ASSERT_TRUE(length == 0 || length < 2 * shortest) << length << " tiles after " << shortest;
