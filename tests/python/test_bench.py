@@ -229,7 +229,7 @@ def test_a_wrong_plan_is_not_timed(bench, monkeypatch):
         ("decode", SMALL, 11),
         ("decode_features", f"{SMALL} --d-value 16 --seq-len-q 4", 20),
         ("cpu_decode", SMALL, 6),
-        ("fp8_decode", SMALL, 8),
+        ("fp8_decode", f"{SMALL} --seq-len-q 4", 9),
     ],
 )
 def test_decode_suites_run_at_small_sizes(bench, one_round, suite, flags, row_count):
