@@ -12,7 +12,7 @@ u32 cohort_size(const Workload& workload, const Sweep& sweep, i64 owners, Machin
   const Shape& shape = workload.shape;
   const bool forward = workload.pass == Pass::forward;
   // Forward, a group of owners streams K and V. Backward, each streams Q, dO and the sums of dQ of a group of heads.
-  const i64 row_bytes = i64{2} * (shape.head_dim + shape.value_dim);
+  const i64 row_bytes = i64{bytes_of(sweep.types.keys)} * (shape.head_dim + shape.value_dim);
   const i64 dq_bytes = sweep.sums_dk ? i64{4} * shape.head_dim : 0;
   const i64 streamed = forward ? shape.keys * row_bytes : (row_bytes + dq_bytes) * shape.queries * shape.group();
   // Each half of the cache keeps its own copy of a line. Ordered strips wait for their neighbours, though, and a larger
