@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from tilewise._arguments import require_int, require_number, require_tensor, wrong_type
 from tilewise._layout import Layout
 from tilewise._precision import FLOAT8
+from tilewise._views import copy_unexpanded
 
 
 class Gate(NamedTuple):
@@ -98,8 +99,7 @@ def _widened(term: Tensor | None) -> Tensor | None:
     """Kernels read no term in float8. Bfloat16 holds every such value, and an expanded axis stays a view."""
     if term is None or term.dtype not in FLOAT8:
         return term
-    distinct = term[tuple([slice(None if stride else 1) for stride in term.stride()])]
-    return distinct.to(torch.bfloat16).expand(term.shape)
+    return copy_unexpanded(term, lambda distinct: distinct.to(torch.bfloat16))
 
 
 def _number_or_none(name: str, value: object) -> float | None:

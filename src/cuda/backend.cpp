@@ -22,7 +22,7 @@ class CudaBackend final : public Backend {
 
   std::optional<std::string> refusal(const Problem& problem) const override {
     const Shape& shape = problem.shape();
-    if (problem.dtype() != DType::bfloat16 && problem.dtype() != DType::float16 && !is_float8(problem.dtype())) {
+    if (!is_16_bit_float(problem.dtype()) && !is_float8(problem.dtype())) {
       return concat("q has dtype ", problem.dtype(),
                     "; the GPU kernels take bfloat16, float16 and float8, so cast q, k and v to one of those");
     }
