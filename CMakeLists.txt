@@ -55,6 +55,20 @@ else()
   message(WARNING "This compiler has no OpenMP, so tilewise's CPU kernels will use one thread")
 endif()
 
+# Headers that the system lacks come from wheels, which lie in these folders.
+if(Python_EXECUTABLE)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*filter(None, sys.path), sep=';', end='')"
+    OUTPUT_VARIABLE python_path)
+endif()
+
+list(TRANSFORM python_path APPEND /nlohmann_json/include OUTPUT_VARIABLE json_wheels)
+find_path(json_include nlohmann/json.hpp NO_CACHE PATHS ${json_wheels})
+if(NOT json_include)
+  message(FATAL_ERROR "tilewise needs nlohmann/json. Install nlohmann-json3-dev (Debian, Ubuntu) or json-devel "
+    "(Fedora), or add its prefix to CMAKE_PREFIX_PATH.")
+endif()
+target_include_directories(tilewise SYSTEM PRIVATE ${json_include})
+
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
 

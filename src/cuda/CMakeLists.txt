@@ -1,9 +1,5 @@
 # cuda.h and nvrtc.h come from NVIDIA's wheels or a toolkit. The libraries themselves are opened at run time.
-if(Python_EXECUTABLE)
-  execute_process(
-    COMMAND ${Python_EXECUTABLE} -c "import sys; print(';'.join(p + '/nvidia/cu13/include' for p in sys.path), end='')"
-    OUTPUT_VARIABLE wheel_includes)
-endif()
+list(TRANSFORM python_path APPEND /nvidia/cu13/include OUTPUT_VARIABLE wheel_includes)
 foreach(header IN ITEMS cuda nvrtc)
   find_path(${header}_include ${header}.h NO_CACHE REQUIRED
     HINTS ${wheel_includes} $ENV{CUDA_HOME}/include PATHS /usr/local/cuda/include)
