@@ -9,6 +9,7 @@ from tilewise._mask import Mask
 from tilewise._terms import Gate
 from tilewise.backends import available_backends
 from tilewise.caches import append_kv
+from tilewise.explaining import Explanation, explain
 from tilewise.functional import attention, attention_backward
 from tilewise.masks import (
     blocks,
@@ -30,6 +31,7 @@ from tilewise.quantizing import quantize
 from tilewise.tile_counts import TileCounts
 
 __all__ = [
+    "Explanation",
     "Gate",
     "Mask",
     "Plan",
@@ -44,6 +46,7 @@ __all__ = [
     "column_ranges",
     "dense",
     "documents",
+    "explain",
     "from_function",
     "head_windows",
     "merge",

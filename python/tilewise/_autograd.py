@@ -97,7 +97,7 @@ def _forward_op_gradients(ctx: Any, d_outputs: list[Tensor | None]) -> tuple[Any
 forward_op.register_autograd(_forward_op_gradients, setup_context=_save_for_op)
 
 
-def _may_need_derivatives(inputs: Inputs) -> bool:
+def may_need_derivatives(inputs: Inputs) -> bool:
     if forward_ad._current_level >= 0:  # a tensor with a tangent need not require a gradient
         return True
     if not torch.is_grad_enabled():
@@ -114,7 +114,7 @@ def _may_need_derivatives(inputs: Inputs) -> bool:
 def attend(inputs: Inputs, tile_counts: TileCounts | None = None) -> tuple[Tensor, Tensor]:
     """Returns out and lse, through the cheapest route that autograd and the compiler allow."""
     counts_tiles = tile_counts is not None
-    needs_derivatives = _may_need_derivatives(inputs)
+    needs_derivatives = may_need_derivatives(inputs)
     if is_tracing():
         outputs = forward_op(counts_tiles, needs_derivatives, *inputs.flattened())
     elif needs_derivatives:

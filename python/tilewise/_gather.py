@@ -18,7 +18,7 @@ from tilewise._layout import Layout, Shape, origins, place_keys
 from tilewise._precision import DEFAULT_PRECISION, Factor
 from tilewise._predicates import TOP_K_INTS
 from tilewise._terms import NO_TERMS, Terms
-from tilewise.backends import Backend, native
+from tilewise.backends import Passes, native
 from tilewise.masks import column_ranges
 
 _TILE = 128
@@ -58,7 +58,7 @@ class _Conjunction(NamedTuple):
         return max(tensor.shape[1] for tensor in ([self.top_k.ranges] if self.top_k else []) + self.keeps)
 
 
-def gathering(backend: Backend, call: Call) -> Backend | _Gather:
+def gathering(backend: Passes, call: Call) -> Passes:
     """What runs the call: `backend`, behind the gather where that is possible and pays."""
     if call.mask is None or not call.mask.tensors or call.layout.is_cached or call.layout.kv_indices is not None:
         return backend
@@ -69,6 +69,12 @@ def gathering(backend: Backend, call: Call) -> Backend | _Gather:
     if budget is None or max(budget.slots, call.q.shape[0] * call.q.shape[1]) > _MOST_TOKENS:
         return backend
     return _Gather(backend, call, mask, budget)
+
+
+def as_gathered(backend: Passes, call: Call) -> Call:
+    """The call that reaches `backend`: this one, or its rewrite by the gather."""
+    runner = gathering(backend, call)
+    return runner._call if isinstance(runner, _Gather) else call
 
 
 def _as_conjunction(program: str, tensors: tuple[Tensor, ...], ints: tuple[int, ...]) -> _Conjunction | None:
@@ -163,7 +169,7 @@ def _describe_keys(call: Call, mask: _Conjunction) -> Keys:
 class _Gather:
     """Runs one call. The batch becomes part of the token axis, which costs no copy of a contiguous tensor."""
 
-    def __init__(self, backend: Backend, call: Call, mask: _Conjunction, budget: Budget) -> None:
+    def __init__(self, backend: Passes, call: Call, mask: _Conjunction, budget: Budget) -> None:
         self._backend, self._shape = backend, Shape.of(call.q, call.k)
         batch, _, _, queries, keys = self._shape[:5]
         starts = [

@@ -73,13 +73,13 @@ _FLAT_INPUTS = (
 )
 
 
-def _call(inputs: Inputs, needs_backward: bool) -> Call:
+def as_call(inputs: Inputs, needs_backward: bool) -> Call:
     q, k, v, mask, layout, scale, deterministic, _, terms, precision = inputs
     return Call(q, k, v, mask, layout, scale, deterministic, terms, precision, needs_backward)
 
 
 def forward(counts_tiles: bool, needs_backward: bool, inputs: Inputs) -> Outputs:
-    call = _call(inputs, needs_backward)
+    call = as_call(inputs, needs_backward)
     chosen = gathering(backends.choose(inputs.backend, call), call)
     outputs = Outputs.empty(call.q, call.v, call.precision, counts_tiles)
     chosen.forward(call, outputs)
@@ -90,7 +90,7 @@ def backward(
     d_out: Tensor, d_lse: Tensor | None, saved: Sequence[Tensor], wanted: Sequence[bool], inputs: Inputs
 ) -> Gradients:
     """`wanted` tells, for each of `Terms.differentiable`, whether to find its gradient."""
-    call = _call(inputs, needs_backward=True)
+    call = as_call(inputs, needs_backward=True)
     d_lse = None if d_lse is None else stored(d_lse)
     gradients = Gradients.empty(call.q, call.k, call.v, call.terms, wanted)
     chosen = gathering(backends.choose(inputs.backend, call), call)

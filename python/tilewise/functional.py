@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal, overload
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -188,9 +190,7 @@ def attention(
         if result is not None:
             return result
 
-    require_bool("return_lse", return_lse)
-    if tile_counts is not None and not isinstance(tile_counts, TileCounts):
-        raise wrong_type("tile_counts", tile_counts, "a tw.TileCounts() or None")
+    _require_results(return_lse, tile_counts)
     layout = require_layout(cu_seqlens_q, cu_seqlens_k, q_offset, k_offset, kv_lengths, page_table, kv_indices)
     terms = bias, softcap, alibi_slopes, sinks, gate, skip_threshold, dropout, dropout_seed
     checked = require_precision(descale, out_dtype, out_scale)
@@ -267,6 +267,31 @@ def attention_backward(
     given = present([q, k, v, bias, sinks, *(() if gate is None else (gate.alpha, gate.delta))])
     pairs = zip(gradients, given, strict=True)
     return tuple([gradient if gradient.dim() == x.dim() else gradient.squeeze(0) for gradient, x in pairs])
+
+
+def inputs_of(q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Inputs:
+    """What `attention` makes of these arguments, except that dropout draws no seed."""
+    bound = inspect.signature(attention).bind(q, k, v, **arguments)
+    bound.apply_defaults()
+    given = bound.arguments
+    if given["dropout_seed"] is None and require_number("dropout", given["dropout"]):
+        given["dropout_seed"] = 0
+
+    def taken_by(check: Callable[..., object]) -> list[Any]:
+        """A check's parameters are named as the keywords are."""
+        return [given[name] for name in inspect.signature(check).parameters if name in given]
+
+    _require_results(*taken_by(_require_results))
+    given["layout"] = require_layout(*taken_by(require_layout))
+    given["terms"] = tuple(taken_by(require_terms)[2:])
+    given["precision"] = require_precision(*taken_by(require_precision))
+    return _require_inputs(*taken_by(_require_inputs))
+
+
+def _require_results(return_lse: object, tile_counts: object) -> None:
+    require_bool("return_lse", return_lse)
+    if tile_counts is not None and not isinstance(tile_counts, TileCounts):
+        raise wrong_type("tile_counts", tile_counts, "a tw.TileCounts() or None")
 
 
 def _require_inputs(

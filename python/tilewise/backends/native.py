@@ -46,15 +46,19 @@ class NativeBackend:
     def __init__(self, device_type: str) -> None:
         self._device_type = device_type
 
-    def is_available(self) -> bool:
+    def absence(self) -> str | None:
         if self._device_type == "cpu":
-            return True
-        return any(_core.cuda_refusal(index) is None for index in range(torch.cuda.device_count()))
+            return None
+        reasons = [_core.cuda_refusal(index) for index in range(torch.cuda.device_count())]
+        return None if None in reasons else next(iter(reasons), "PyTorch finds no CUDA device")
 
     def refusal(self, call: Call) -> str | None:
         if not (call.q.is_cuda if self._device_type == "cuda" else call.q.is_cpu):
             return f"the tensors are on {call.q.device}"
         return call.problem.refusal() or (call.problem.backward_refusal() if call.needs_backward else None)
+
+    def describe(self, call: Call, backward: bool) -> str:
+        return f"the kernels for {call.q.device}"
 
     def forward(self, call: Call, outputs: Outputs) -> None:
         call.problem.forward(outputs, call.q, *resources(call.q))

@@ -62,14 +62,17 @@ def _sink_gradients(sinks: Tensor, lse: Tensor, row_sums: Tensor) -> Tensor:
 class ReferenceBackend:
     """It takes packed or cached sequences one at a time, so no NaN passes between them. Thresholds drop nothing."""
 
-    def is_available(self) -> bool:
-        return True
+    def absence(self) -> str | None:
+        return None
 
     def refusal(self, call: Call) -> str | None:
         is_forward_only = (
             call.layout.page_table is not None or len(call.layout.cu_seqlens) == 1 or call.k.dtype in FLOAT8
         )
         return call.problem.backward_refusal() if call.needs_backward and is_forward_only else None
+
+    def describe(self, call: Call, backward: bool) -> str:
+        return "plain PyTorch, without tiles"
 
     def forward(self, call: Call, outputs: Outputs) -> None:
         shape = call.shape
