@@ -14,11 +14,11 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 pytest.register_assert_rewrite("support")
 
 import torch  # noqa: E402
-from support.targets import CPU, CUDA, REFERENCE, cases  # noqa: E402
+from support.targets import CPU, CUDA, REFERENCE, cases, with_portable  # noqa: E402
 
 
 def pytest_addoption(pluginmanager):
-    for plugin in ("support.families", "support.workers"):
+    for plugin in ("support.families", "support.portable", "support.workers"):
         pluginmanager.import_plugin(plugin)
 
 
@@ -52,7 +52,7 @@ def small_gathers(monkeypatch):
     monkeypatch.setattr("tilewise._gather._TOP_K_SCORES_ON_GPU", 0)
 
 
-@pytest.fixture(params=cases(REFERENCE, CPU, CUDA))
+@pytest.fixture(params=cases(*with_portable(REFERENCE, CPU, CUDA)))
 def target(request, poisoned_memory):
     """Each back end in its usual dtype. `support.targets.on` chooses others."""
     return request.param

@@ -4,9 +4,10 @@ import warnings
 
 import pytest
 import torch
+from support.features import FEATURES, support_table
 from support.oracle import assert_accurate
 from support.processes import run_python
-from support.targets import CPU, CUDA, NATIVE, Size, differentiate, on
+from support.targets import CPU, CUDA, NATIVE, PORTABLE, REFERENCE, Size, differentiate, on
 
 import tilewise as tw
 
@@ -74,6 +75,20 @@ def test_a_named_back_end_refuses_a_head_dim(target, dims):
 def test_a_named_back_end_refuses_another_device(target):
     with pytest.raises(tw.UnsupportedError, match=f"tensors are on {target.device}"):
         tw.attention(*target.inputs(SIZE)[:3], backend="cuda" if target is CPU else "cpu")
+
+
+def test_the_support_table_has_every_back_end_and_feature():
+    assert list(support_table()) == list(tw.backends.absences())
+    assert all(list(column) == list(FEATURES) for column in support_table().values())
+
+
+@on(*NATIVE, *PORTABLE, REFERENCE.having(torch.bfloat16))
+def test_the_support_table_says_what_is_refused(target):
+    served = {
+        name: tw.explain(**feature.example(target), backend=target.backend).backend == target.backend
+        for name, feature in FEATURES.items()
+    }
+    assert served == support_table()[target.backend]
 
 
 def test_unsupported_error_is_a_not_implemented_error():

@@ -183,7 +183,7 @@ class Cache(Masks):
 
     def assert_sees(self, target, known):
         """As `support.visibility` does, for the forward pass."""
-        dims = {"cuda": (128, 128), "cpu": (4, 256), "reference": (1, self.size.keys)}[target.backend]
+        dims = {"cpu": (4, 256), "reference": (1, self.size.keys)}.get(target.backend, (128, 128))
         q, k, v, *_ = self.inputs(target, *dims)
         caller = SimpleNamespace(
             attend=lambda q, k, v, _: self.attend(target, Inputs(q, k, v, None, None), known),

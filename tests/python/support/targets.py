@@ -61,14 +61,16 @@ def differentiate(attend, inputs: Inputs) -> Results:
 class Target:
     backend: str
     dtype: torch.dtype
+    device: str = "cpu"
     arguments: dict = field(default_factory=dict, compare=False)  # more of them for tw.attention
 
     def __str__(self):
-        return f"{self.backend}-{str(self.dtype).removeprefix('torch.')}"
+        place = f"_on_{self.device}" if self.is_portable else ""
+        return f"{self.backend}{place}-{str(self.dtype).removeprefix('torch.')}"
 
     @property
-    def device(self):
-        return "cuda" if self.backend == "cuda" else "cpu"
+    def is_portable(self):
+        return self.backend in ("triton", "flex")
 
     def having(self, dtype):
         return replace(self, dtype=dtype)
@@ -108,8 +110,10 @@ class Target:
 # `known_masks.KINDS`.
 REFERENCE = Target("reference", torch.float32)
 CPU = Target("cpu", torch.float32)
-CUDA = Target("cuda", torch.bfloat16)
+CUDA = Target("cuda", torch.bfloat16, "cuda")
 NATIVE = (CPU, CUDA)
+# These join every test that runs on REFERENCE; portable.py says which of those cases run by default.
+PORTABLE = ()
 EVERY_KERNEL = (CPU, CPU.having(torch.bfloat16), CPU.having(torch.float16), CUDA, CUDA.having(torch.float16))
 EVERY_DTYPE = (REFERENCE, REFERENCE.having(torch.bfloat16), *EVERY_KERNEL)
 # Of q and of v: the head dims that have GPU kernels of their own, besides 64 and 128.
@@ -117,12 +121,17 @@ WIDE_DIMS = [(96, 96), (192, 128), (192, 192), (256, 256)]
 
 
 def cases(*targets):
-    return [pytest.param(t, id=str(t), marks=[pytest.mark.gpu] if t.backend == "cuda" else []) for t in targets]
+    return [pytest.param(t, id=str(t), marks=[pytest.mark.gpu] if t.device == "cuda" else []) for t in targets]
+
+
+def with_portable(*targets):
+    """What holds for the reference holds for any back end."""
+    return (*targets, *(t for t in PORTABLE if t not in targets)) if REFERENCE in targets else targets
 
 
 def on(*targets):
     """Runs a test on these targets in place of the `target` fixture's own."""
-    return pytest.mark.parametrize("target", cases(*targets), indirect=True)
+    return pytest.mark.parametrize("target", cases(*with_portable(*targets)), indirect=True)
 
 
 @contextmanager

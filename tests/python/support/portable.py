@@ -1,0 +1,78 @@
+"""A pytest plugin for the `triton` and `flex` targets: which of their cases run, and when a refusal is a skip.
+
+On the CPU they are slow stand-ins, and on a GPU each variant takes seconds to compile. So only the cases in SUBSETS
+run, unless `--portable=all` is given. The cases of a test that names such a target itself always run.
+"""
+
+import re
+
+import pytest
+
+import tilewise as tw
+from support.families import family_rank
+from support.features import documented_refusals
+from support.targets import REFERENCE
+
+# By back end and device: regular expressions, of which one must match the start of "file::test[case]".
+SUBSETS = {}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--portable",
+        choices=["subset", "all"],
+        default="subset",
+        help="which cases of the suite run on the triton and flex back ends; select one with -k, as in -k flex_on_cpu",
+    )
+
+
+def _portable_target(item):
+    target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+    return target if getattr(target, "is_portable", False) else None
+
+
+def _is_named_by_its_test(item):
+    marks = [mark for mark in item.iter_markers("parametrize") if mark.args[0] == "target"]
+    return bool(marks) and all(case.values[0] != REFERENCE for case in marks[0].args[1])
+
+
+def pytest_collection_modifyitems(config, items):
+    is_all = config.getoption("portable") == "all"
+    unused = {(key, pattern) for key, patterns in SUBSETS.items() for pattern in patterns}
+    kept, dropped = [], []
+    for item in items:
+        runs = True
+        if (target := _portable_target(item)) is not None:
+            key, name = (target.backend, target.device), f"{item.path.name}::{item.name}"
+            matches = {(key, pattern) for pattern in SUBSETS.get(key, ()) if re.match(pattern, name)}
+            unused -= matches
+            # They use none of the families of CUDA kernels.
+            runs = family_rank(item) == 0 and (is_all or bool(matches) or _is_named_by_its_test(item))
+        (kept if runs else dropped).append(item)
+    if unused and config.args_source is not config.ArgsSource.ARGS:
+        raise pytest.UsageError(f"no test matches these entries of SUBSETS: {sorted(unused)}")
+    items[:] = kept
+    config.hook.pytest_deselected(items=dropped)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A refusal skips the test if the call has a feature that the docs deny to the back end. Any other fails it."""
+    if (target := _portable_target(item)) is None:
+        return (yield)
+    backend, lacking = tw.backends.named(target.backend), []
+    refusal = backend.refusal
+
+    def watched(call):
+        reason = refusal(call)
+        lacking[:] = documented_refusals(target.backend, call) if reason else []
+        return reason
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend, "refusal", watched)
+        try:
+            return (yield)
+        except tw.UnsupportedError:
+            if not lacking:
+                raise
+    pytest.skip(f"{target.backend} does not serve {lacking[0]}")
