@@ -27,6 +27,7 @@ add_library(tilewise STATIC
   src/cache/append.cpp
   src/cache/spare_keys.cpp
   src/cache/transfer.cpp
+  src/configs.cpp
   src/core/checks.cpp
   src/core/parallel.cpp
   src/core/tensor.cpp
@@ -42,7 +43,12 @@ add_library(tilewise STATIC
   src/precision/lower.cpp
   src/scores/check.cpp
   src/scores/lower.cpp
-  src/tuning/disk_cache.cpp)
+  src/tuning/cache_files.cpp
+  src/tuning/disk_cache.cpp
+  src/tuning/entry.cpp
+  src/tuning/key.cpp
+  src/tuning/store.cpp
+  src/tuning/tuner.cpp)
 target_include_directories(tilewise PUBLIC include PRIVATE src)
 target_compile_features(tilewise PUBLIC cxx_std_20)
 
@@ -76,7 +82,7 @@ if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
     src/python/choosing.cpp src/python/convert.cpp src/python/dlpack.cpp src/python/module.cpp
-    src/python/shortcut.cpp)
+    src/python/shortcut.cpp src/python/tuning.cpp)
   target_include_directories(_core PRIVATE src)
   target_link_libraries(_core PRIVATE tilewise)
   install(TARGETS _core LIBRARY DESTINATION tilewise)

@@ -5,6 +5,7 @@
 
 #include "backend.h"
 #include "cache/spare_keys.h"
+#include "configs.h"
 #include "core/checks.h"
 #include "core/text.h"
 #include "mask/check.h"
@@ -28,8 +29,8 @@ Shape shape_of_call(const Tensor& q, const Tensor& k, const Tensor& v, const Mas
 
 std::array<TileShape, 2> tile_shapes(const Problem& problem) {
   const Backend& backend = serving_backend(problem);
-  return {backend.tile_shape(problem, Pass::forward),
-          backward_refusal(problem) ? TileShape{} : backend.tile_shape(problem, Pass::backward)};
+  const auto of = [&](Pass pass) { return backend.tile_shape(problem, pass, config_for(problem, pass)); };
+  return {of(Pass::forward), backward_refusal(problem) ? TileShape{} : of(Pass::backward)};
 }
 
 struct FoundPlan {
@@ -41,7 +42,7 @@ struct FoundPlan {
 // Indices and a gate's threshold make the plan depend on more than the mask.
 FoundPlan find_plan(const Backend& backend, const Call& call, Arena& workspace) {
   const Problem& problem = call.problem;
-  const TileShape tile = backend.tile_shape(problem, call.pass());
+  const TileShape tile = backend.tile_shape(problem, call.pass(), call.config);
   const auto& analysis = problem.mask().analysis();
   if (analysis && analysis->tiles[static_cast<int>(call.pass())] == tile && !problem.layout().indices &&
       !mask::has_gate_test(problem)) {
@@ -55,14 +56,44 @@ FoundPlan find_plan(const Backend& backend, const Call& call, Arena& workspace) 
 
 bool has_spare_keys(const Call& call) { return call.pass() == Pass::backward && call.problem.layout().cache; }
 
-std::size_t workspace_bytes(const Call& call, int threads) {
-  if (call.pass() == Pass::forward) {
-    check_outputs(call.problem, call.outputs);
-  } else {
-    if (const auto reason = backward_refusal(call.problem)) throw UnsupportedError(*reason);
-    check_gradients(call.problem, call.outputs, *call.gradients);
-    scores::check_term_gradients(call.problem.terms(), *call.gradients);
+void check_call(const Call& call) {
+  if (call.pass() == Pass::forward) return check_outputs(call.problem, call.outputs);
+  if (const auto reason = backward_refusal(call.problem)) throw UnsupportedError(*reason);
+  check_gradients(call.problem, call.outputs, *call.gradients);
+  scores::check_term_gradients(call.problem.terms(), *call.gradients);
+}
+
+void plan_and_run(const Backend& backend, const Call& call, Arena& workspace, const Resources& resources) {
+  auto [plan, needs_building] = find_plan(backend, call, workspace);
+  if (const auto& counts = call.outputs.tile_counts; counts && call.pass() == Pass::forward) {
+    backend.clear(*counts, resources);
+    if (plan.gate) plan.gate->counts = counts->data;
   }
+  if (needs_building) backend.build({&plan, 1}, call.problem.device(), resources);
+  backend.run(call, plan, workspace, resources);
+}
+
+// There is always room for the built-in configuration too, which `run` can then fall back on.
+std::size_t bytes_for_either_config(Call call, int threads) {
+  const std::size_t built_in = workspace_bytes(call, threads);
+  call.config = config_for(call.problem, call.pass());
+  return call.config == tuning::Config{} ? built_in : max(built_in, workspace_bytes(call, threads));
+}
+
+// A workspace may have been sized before the problem was tuned, or for a larger one.
+void run(Call call, const Resources& resources) {
+  check_resources(resources, workspace_bytes(call, resources.threads));
+  call.config = config_for(call.problem, call.pass());
+  if (call.config != tuning::Config{} && workspace_bytes(call, resources.threads) > resources.workspace_bytes) {
+    call.config = {};
+  }
+  run_sized(call, resources);
+}
+
+}  // namespace
+
+std::size_t workspace_bytes(const Call& call, int threads) {
+  check_call(call);
   check_resources({.threads = threads}, 0);
   const Backend& backend = serving_backend(call.problem);
   Arena counter;
@@ -77,30 +108,24 @@ std::size_t workspace_bytes(const Call& call, int threads) {
   return counter.used();
 }
 
-void plan_and_run(const Call& call, Arena& workspace, const Resources& resources) {
-  const Backend& backend = backend_of(call.problem.device());
-  auto [plan, needs_building] = find_plan(backend, call, workspace);
-  if (const auto& counts = call.outputs.tile_counts; counts && call.pass() == Pass::forward) {
-    backend.clear(*counts, resources);
-    if (plan.gate) plan.gate->counts = counts->data;
-  }
-  if (needs_building) backend.build({&plan, 1}, call.problem.device(), resources);
-  backend.run(call, plan, workspace, resources);
-}
-
-void run(const Call& call, const Resources& resources) {
-  check_resources(resources, workspace_bytes(call, resources.threads));
-  run_sized(call, resources);
-}
-
-}  // namespace
-
 void run_sized(const Call& call, const Resources& resources) {
+  const Backend& backend = backend_of(call.problem.device());
   Arena workspace(resources.workspace);
-  if (!has_spare_keys(call)) return plan_and_run(call, workspace, resources);
+  if (!has_spare_keys(call)) return plan_and_run(backend, call, workspace, resources);
   const cache::SpareKeys spare_keys(call, workspace);
-  plan_and_run(spare_keys.cut(), workspace, resources);
+  plan_and_run(backend, spare_keys.cut(), workspace, resources);
   spare_keys.complete(resources);
+}
+
+void compile(const Call& call, std::optional<int> capability) {
+  check_call(call);
+  if (!capability && call.problem.device().kind == Device::Kind::cpu) return;
+  const std::unique_ptr<Backend> backend = cuda::rehearsing_backend(capability);
+  if (const auto reason = backend->refusal(call.problem.device())) throw UnsupportedError(*reason);
+  if (const auto reason = backend->refusal(call.problem)) throw UnsupportedError(*reason);
+  Arena nowhere;
+  if (!has_spare_keys(call)) return plan_and_run(*backend, call, nowhere, {});
+  plan_and_run(*backend, cache::SpareKeys(call, nowhere).cut(), nowhere, {});
 }
 
 Problem::Problem(const Tensor& q, const Tensor& k, const Tensor& v, Options options)
@@ -152,7 +177,7 @@ std::optional<std::string> backward_refusal(const Problem& problem) {
 }
 
 std::size_t forward_workspace_bytes(const Problem& problem, const Outputs& outputs, int threads) {
-  return workspace_bytes({problem, outputs, nullptr}, threads);
+  return bytes_for_either_config({problem, outputs, nullptr}, threads);
 }
 
 void forward(const Problem& problem, const Outputs& outputs, const Resources& resources) {
@@ -161,7 +186,7 @@ void forward(const Problem& problem, const Outputs& outputs, const Resources& re
 
 std::size_t backward_workspace_bytes(const Problem& problem, const Outputs& outputs, const Gradients& gradients,
                                      int threads) {
-  return workspace_bytes({problem, outputs, &gradients}, threads);
+  return bytes_for_either_config({problem, outputs, &gradients}, threads);
 }
 
 void backward(const Problem& problem, const Outputs& outputs, const Gradients& gradients, const Resources& resources) {

@@ -1,7 +1,9 @@
 // What attention.cpp asks of the kernels for one kind of device. Every argument arrives checked.
 #pragma once
 
+#include <memory>
 #include <span>
+#include <vector>
 
 #include "cache/writes.h"
 #include "core/arena.h"
@@ -9,6 +11,8 @@
 #include "mask/evictions.h"
 #include "mask/plan.h"
 #include "tilewise/attention.h"
+#include "tuning/config.h"
+#include "tuning/key.h"
 
 namespace tilewise {
 
@@ -17,6 +21,7 @@ struct Call {
   const Problem& problem;
   const Outputs& outputs;
   const Gradients* gradients;
+  tuning::Config config = {};  // one that the back end admits
 
   Pass pass() const { return gradients == nullptr ? Pass::forward : Pass::backward; }
 };
@@ -28,7 +33,16 @@ class Backend {
   virtual std::optional<std::string> refusal(Device device) const = 0;
   virtual std::optional<std::string> refusal(const Problem& problem) const = 0;
 
-  virtual TileShape tile_shape(const Problem& problem, Pass pass) const = 0;
+  virtual TileShape tile_shape(const Problem& problem, Pass pass, const tuning::Config& config) const = 0;
+
+  // For the tuner. Candidates differ from the built-in configuration, and the likeliest come first. What is admitted
+  // must not depend on the sizes, in which the problems of one key differ.
+  virtual tuning::Kernels kernels(const Problem& problem, Pass pass) const = 0;
+  virtual std::vector<tuning::Config> candidates(const Problem& problem, Pass pass) const = 0;
+  virtual bool admits(const Problem& problem, Pass pass, const tuning::Config& config) const = 0;
+
+  // With the built-in choices filled in.
+  virtual tuning::Config in_effect(const Problem& problem, Pass pass, const tuning::Config& config) const = 0;
 
   // Fills a contiguous tensor with zeros.
   virtual void clear(const Tensor& tensor, const Resources& resources) const = 0;
@@ -46,8 +60,13 @@ class Backend {
   virtual void run(const Call& call, const mask::Plan& plan, Arena& workspace, const Resources& resources) const = 0;
 };
 
-// For a front end that has just sized the workspace for this very call, which also checked it.
+// For a front end, which runs a call right after sizing it. Only the former checks it.
+std::size_t workspace_bytes(const Call& call, int threads);
 void run_sized(const Call& call, const Resources& resources);
+
+// Fills the kernel cache with what the call would run on its own GPU. Given a compute capability, that is any such GPU,
+// and the tensors may be anywhere.
+void compile(const Call& call, std::optional<int> capability);
 
 // For a front end, which ranks the keys with its own sort. The arrays are trusted, so these are not public.
 void find_evictions(const mask::Evictions& job, Device device, const Resources& resources);
@@ -59,7 +78,13 @@ const Backend& backend();
 
 namespace cuda {
 const Backend& backend();
-}
+
+// One that compiles each kernel in place of launching it, and so touches no tensor. With a capability it needs no GPU.
+std::unique_ptr<Backend> rehearsing_backend(std::optional<int> capability);
+
+// The small kernels that are the same for all calls, such as those of `append_kv` and top-k.
+void compile_helpers(int capability);
+}  // namespace cuda
 
 inline const Backend& backend_of(Device device) {
   return device.kind == Device::Kind::cuda ? cuda::backend() : cpu::backend();

@@ -4,9 +4,11 @@
 import torch as _torch  # noqa: F401
 
 from tilewise import nn as nn  # not in __all__, where `import *` would hide torch.nn
+from tilewise._config import Config
 from tilewise._core import UnsupportedError
 from tilewise._mask import Mask
 from tilewise._terms import Gate
+from tilewise._trials import Tuned
 from tilewise.backends import available_backends
 from tilewise.caches import append_kv
 from tilewise.explaining import Explanation, explain
@@ -29,13 +31,16 @@ from tilewise.merging import merge
 from tilewise.plans import Plan, plan
 from tilewise.quantizing import quantize
 from tilewise.tile_counts import TileCounts
+from tilewise.tuning import precompile, tune
 
 __all__ = [
+    "Config",
     "Explanation",
     "Gate",
     "Mask",
     "Plan",
     "TileCounts",
+    "Tuned",
     "UnsupportedError",
     "append_kv",
     "attention",
@@ -52,9 +57,11 @@ __all__ = [
     "merge",
     "partition_windows",
     "plan",
+    "precompile",
     "prefix",
     "quantize",
     "top_k",
     "tree",
+    "tune",
     "window",
 ]

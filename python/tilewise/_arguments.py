@@ -83,8 +83,12 @@ def require_like(name: str, value: object, shape: tuple[int, ...], dtype: torch.
     return tensor
 
 
-def checks_gpu_indices() -> bool:
-    setting = _core.setting("TILEWISE_CHECK")
+def is_switched_on(variable: str) -> bool:
+    setting = _core.setting(variable)
     if setting not in ("", "0", "1"):
-        raise ValueError(f"TILEWISE_CHECK is {setting!r}; expected 0 or 1")
+        raise ValueError(f"{variable} is {setting!r}; expected 0 or 1")
     return setting == "1"
+
+
+def checks_gpu_indices() -> bool:
+    return is_switched_on("TILEWISE_CHECK")

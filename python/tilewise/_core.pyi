@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewise._config import Config
 from tilewise._layout import Layout, Shape
 from tilewise._mask import Mask
 from tilewise._precision import Factor, Precision
@@ -38,10 +39,23 @@ class Problem:
     def keys(self) -> int: ...
     def refusal(self) -> str | None: ...
     def backward_refusal(self) -> str | None: ...
-    def forward(self, outputs: _Outputs, like: Tensor, stream: int, threads: int, /) -> None: ...
-    def backward(
-        self, outputs: _Outputs, gradients: _Gradients, like: Tensor, stream: int, threads: int, /
-    ) -> None: ...
+    def run(
+        self,
+        outputs: _Outputs,
+        gradients: _Gradients | None,
+        config: Config | None,
+        like: Tensor,
+        stream: int,
+        threads: int,
+        /,
+    ) -> None:
+        """The backward pass, or without gradients the forward one. Without a configuration it takes the tuned one."""
+
+    def compile(
+        self, outputs: _Outputs, gradients: _Gradients | None, config: Config, capability: int | None, /
+    ) -> None:
+        """What `run` would launch, on its own device or on a GPU of this compute capability."""
+
     def plan(self, like: Tensor, stream: int, threads: int, /) -> tuple[Tensor, tuple[int, ...]]: ...
 
 class HostMask:
@@ -53,6 +67,53 @@ class HostMask:
     def tiles(self, batch: int, head: int, /) -> bytes:
         """Five int32 for each visited tile: first query, queries, first key, keys, and whether it is partial."""
 
+class TuningKey:
+    """See src/tuning/key.h."""
+
+    def __init__(self, problem: Problem, backward: bool, device: str, kernels: str, /) -> None: ...
+    def find(self) -> Config | None:
+        """The stored configuration, whether or not it can run."""
+
+    device: str
+    kernels: str
+    pass_name: str
+    dtypes: str
+    head_dim: int
+    value_dim: int
+    group: int
+    mask: str
+    features: str
+    matrices: int
+    queries: int
+    keys: int
+
+class TuningEntry:
+    key: TuningKey
+    config: Config
+    seconds: float
+    built_in_seconds: float
+    candidates: int
+
+def tune(key: TuningKey, candidates: list[Config], trials: object, /) -> tuple[TuningEntry, dict[Config, str]]:
+    """Stores the entry, and also tells why some candidates were not timed. See Trials in src/tuning/tuner.h."""
+
+# These four answer for the core's own kernels, which must serve the problem.
+def tuning_key(problem: Problem, backward: bool, /) -> TuningKey: ...
+def tuned_config(problem: Problem, backward: bool, /) -> Config | None: ...
+def candidates(problem: Problem, backward: bool, /) -> list[Config]: ...
+def config_in_effect(problem: Problem, backward: bool, config: Config, /) -> Config: ...
+def compile_helpers(capability: int, /) -> None: ...
+def cache_folder() -> str:
+    """It is "" if there is none."""
+
+def stored_configs() -> list[tuple[str, TuningEntry | None, str]]:
+    """Each file's path, and its entry or why it has none."""
+
+def stored_kernels() -> tuple[int, int]:
+    """How many, and their bytes."""
+
+def clear_configs() -> int: ...
+def clear_kernels() -> int: ...
 def attend(
     q: Tensor,
     k: Tensor,

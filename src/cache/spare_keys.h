@@ -11,7 +11,7 @@ class SpareKeys {
   // The gradient of a term must be contiguous, so one that is cut gets a stand-in from the workspace.
   SpareKeys(const Call& whole, Arena& workspace);
 
-  Call cut() const { return {problem_, whole_.outputs, &gradients_}; }
+  Call cut() const { return {problem_, whole_.outputs, &gradients_, whole_.config}; }
 
   // After the back end has run `cut`.
   void complete(const Resources& resources) const;

@@ -1,15 +1,30 @@
 #include "backend.h"
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "core/parallel.h"
 #include "core/text.h"
 #include "cpu/isa.h"
 #include "cpu/passes.h"
+#include "cpu/rows.h"
 #include "cpu/tiles.h"
 
 namespace tilewise::cpu {
 namespace {
+
+using tuning::Config;
+
+constexpr int kHalfTile = kTile / 2;
+
+constexpr std::array<Config, 3> kTiles{{{kTile, kHalfTile}, {kHalfTile, kTile}, {kHalfTile, kHalfTile}}};
+constexpr std::array<Config, 4> kDecodingConfigs{{{.splits = 16}, {.splits = 4}, {.splits = 1}, {kTile, kHalfTile}}};
+
+std::span<const Config> configs_for(const Problem& problem, Pass pass) {
+  if (pass == Pass::forward && problem.shape().queries <= kFewQueries) return kDecodingConfigs;
+  return kTiles;
+}
 
 class CpuBackend final : public Backend {
  public:
@@ -29,7 +44,27 @@ class CpuBackend final : public Backend {
     return std::nullopt;
   }
 
-  TileShape tile_shape(const Problem& /*problem*/, Pass /*pass*/) const override { return {kTile, kTile}; }
+  TileShape tile_shape(const Problem& /*problem*/, Pass /*pass*/, const Config& config) const override {
+    return config.tile_queries == 0 ? TileShape{kTile, kTile} : TileShape{config.tile_queries, config.tile_keys};
+  }
+
+  tuning::Kernels kernels(const Problem& /*problem*/, Pass /*pass*/) const override {
+    return {processor_name(), std::string(chosen_isa())};
+  }
+
+  std::vector<Config> candidates(const Problem& problem, Pass pass) const override {
+    const std::span<const Config> configs = configs_for(problem, pass);
+    return {configs.begin(), configs.end()};
+  }
+
+  bool admits(const Problem& problem, Pass pass, const Config& config) const override {
+    return config == Config{} || std::ranges::count(configs_for(problem, pass), config) > 0;
+  }
+
+  Config in_effect(const Problem& problem, Pass pass, const Config& config) const override {
+    const auto [queries, keys] = tile_shape(problem, pass, config);
+    return {.tile_queries = queries, .tile_keys = keys, .splits = config.splits};
+  }
 
   void clear(const Tensor& tensor, const Resources& /*resources*/) const override {
     std::memset(tensor.data, 0, tensor.elements() * size_of(tensor.dtype));

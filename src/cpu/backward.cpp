@@ -51,10 +51,9 @@ struct Workspace {
 
 // The mean gradient of a row's weights is d_out . out. It is summed just as each weight's own gradient d_out . v is, so
 // the two cancel exactly where out = v, however large.
-void find_query_terms(const Call& call, const Kernels& kernels, const Workspace& workspace, mask::Slice slice, int tile,
-                      int thread) {
+void find_query_terms(const Call& call, const Kernels& kernels, const Workspace& workspace, mask::Slice slice,
+                      Interval queries, int thread) {
   const Shape& shape = call.problem.shape();
-  const Interval queries = tile_span(tile, slice.queries);
   const Scratch scratch = workspace.scratch[thread];
   const Matrix out_t = scratch.v_t.columns_in({0, length_of(queries)});
   const Matrix d_out_t = scratch.dv_t.columns_in({0, length_of(queries)});
@@ -96,7 +95,7 @@ class KeyStrip {
         slice_(strip.slice),
         kv_head_(task.head),
         strip_(strip.tile),
-        keys_(tile_span(strip_, slice_.keys)),
+        keys_(plan.tiles.owned.span(slice_, strip_)),
         key_list_(keys_),
         narrow_(RowCut(problem_, slice_).is_narrow(kernels)),
         first_unfinished_(workspace.dq.first_unfinished(slice_, kv_head_)) {}
@@ -137,7 +136,7 @@ class KeyStrip {
     for (mask::Slice first = slice_; first.head < slice_.head + problem_.shape().group(); first.head += heads) {
       for (int tile = plan_.tiles.tiles_in(first) - 1; tile >= 0; --tile) {
         const Matrix term =
-            scratch_.d_bias.rows_in({0, length_of(tile_span(tile, first.queries))}).columns_in(all_keys());
+            scratch_.d_bias.rows_in({0, length_of(plan_.tiles.visited.span(first, tile))}).columns_in(all_keys());
         bool visited = false;
         for (mask::Slice slice = first; slice.head < first.head + heads; ++slice.head) {
           const mask::Cover cover = cover_of(plan_, slice, strip_, tile);
@@ -153,7 +152,7 @@ class KeyStrip {
   void differentiate(mask::Slice slice, int tile, bool partial) {
     const scores::Kinds kinds = terms_.kinds;
     const TermGradients& term_gradients = workspace_.term_gradients;
-    const Interval queries = tile_span(tile, slice.queries);
+    const Interval queries = plan_.tiles.visited.span(slice, tile);
     const Matrix q = scratch_.q.rows_in({0, length_of(queries)});
     const Matrix d_out = scratch_.d_out.rows_in({0, length_of(queries)});
     kernels_.load(q, queries_of(problem_.q(), slice, queries.begin), scale_.sign);
@@ -270,7 +269,7 @@ void run_backward(const Call& call, const mask::Plan& plan, const Kernels& kerne
   workspace.dq.reset_strips();
   workspace.term_gradients.reset(threads);
   for_each_query_tile(shape, plan.tiles, threads, [&](mask::Slice slice, int tile, int thread) {
-    find_query_terms(call, kernels, workspace, slice, tile, thread);
+    find_query_terms(call, kernels, workspace, slice, plan.tiles.visited.span(slice, tile), thread);
     workspace.dq.reset(slice, tile);
   });
   // By id, as DqSum requires, and not in the plan's order.
@@ -281,7 +280,7 @@ void run_backward(const Call& call, const mask::Plan& plan, const Kernels& kerne
     if (const auto& sum = workspace.term_gradients.bias_sum()) sum->finish_strip(task.batch, task.head, task.rank);
   });
   for_each_query_tile(shape, plan.tiles, threads, [&](mask::Slice slice, int tile, int /*thread*/) {
-    kernels.store(queries_of(call.gradients->dq, slice, tile * kTile),
+    kernels.store(queries_of(call.gradients->dq, slice, tile * plan.tiles.visited.size),
                   workspace.dq.rows(slice, tile).columns_in({0, shape.head_dim}),
                   static_cast<float>(call.problem.scale()));
   });

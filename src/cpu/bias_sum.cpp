@@ -51,8 +51,9 @@ void BiasSum::add(mask::Slice slice, int strip, int tile, const Matrix& term) co
   const i64 entries = gradient_.shape[1];
   const i64 entry = (gradient_.shape[0] == 1 ? 0 : slice.batch) * entries + slice.head * entries / shape_.heads;
   const i64 stride = gradient_.shape[3];
+  const auto [queries, keys] = plan_.tiles.rect(slice, strip, tile);
   float* corner =
-      sums_ + (entry * shape_.queries + slice.first_query + tile * kTile) * stride + slice.first_key + strip * kTile;
+      sums_ + (entry * shape_.queries + slice.first_query + queries.begin) * stride + slice.first_key + keys.begin;
   const int tiles = plan_.tiles.tiles_in(slice);
   const i64 step = i64{slice.head % shape_.group()} * tiles + tiles - 1 - tile;
   const int id = plan_.tiles.sequences.first_tile_id(slice, plan_.tiles.owned) + strip;

@@ -19,7 +19,7 @@ DqSum::DqSum(const Shape& shape, int columns, const mask::Plan& plan, Arena& wor
       finished_below_(workspace.take<std::atomic<int>>(i64{shape.batch} * shape.kv_heads)) {}
 
 Matrix DqSum::rows(mask::Slice slice, int tile) const {
-  const Interval queries = tile_span(tile, slice.queries);
+  const Interval queries = plan_.tiles.visited.span(slice, tile);
   return {sums_ + row_index(shape_, slice, queries.begin) * stride_, length_of(queries), columns_, stride_};
 }
 

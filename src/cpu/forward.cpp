@@ -78,7 +78,7 @@ class QueryStrip {
   // Does all the work, or leaves most of it to `splits`.
   void run(Splits& splits) {
     const Interval later{terms_.kinds.skips ? kLikelyVisits : 0, Splits::may_split(rows_) ? visits_.count() : 0};
-    if (Splits::parts_for(length_of(later)) == 1) {
+    if (splits.parts_for(length_of(later)) == 1) {
       finish(attend(Visits::kAll));
     } else {
       splits.add(rows_, later, attend({0, later.begin}));
@@ -190,7 +190,7 @@ class QueryStrip {
 
 struct Workspace {
   Workspace(const Call& call, const Terms& terms, const mask::Plan& plan, int threads, Arena& arena)
-      : scratch(call.problem.shape(), terms.kinds, threads, arena), splits(call.problem, plan, arena) {}
+      : scratch(call.problem.shape(), terms.kinds, threads, arena), splits(call, plan, arena) {}
 
   PerThread<Scratch> scratch;
   Splits splits;
@@ -212,7 +212,7 @@ void run_forward(const Call& call, const mask::Plan& plan, const Kernels& kernel
     const int id = plan.tiles.id_at(task.batch, task.head, task.rank);
     const mask::PlacedTile strip = plan.tiles.strip_with_id(task.batch, task.head, id);
     if (!strip.exists) return;
-    RowCut(call.problem, strip.slice).for_each_share(strip, [&](const Rows& rows) {
+    RowCut(call.problem, strip.slice).for_each_share(strip, plan.tiles.owned, [&](const Rows& rows) {
       QueryStrip(pass, rows, workspace.scratch[task.thread]).run(workspace.splits);
     });
   });

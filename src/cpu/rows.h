@@ -62,8 +62,8 @@ class RowCut {
 
   // A plan has a strip for each head. Calls visit(rows) for this one's share of those of its group.
   template <class Visit>
-  void for_each_share(const mask::PlacedTile& strip, Visit visit) const {
-    const Interval queries = tile_span(strip.tile, strip.slice.queries);
+  void for_each_share(const mask::PlacedTile& strip, mask::Tiling tiling, Visit visit) const {
+    const Interval queries = tiling.span(strip.slice, strip.tile);
     const int member = strip.slice.head % group_, across = ceil_div(group_, heads_);
     for (i64 index = member; index < i64{across} * ceil_div(length_of(queries), queries_); index += group_) {
       const int head = static_cast<int>(index % across) * heads_;

@@ -21,12 +21,13 @@ i64 most_split_rows(const Problem& problem, const mask::Plan& plan) {
   const Shape& shape = problem.shape();
   const Layout& layout = problem.layout();
   const int keys = plan.indices.given ? plan.indices.count : shape.keys;
-  if (Splits::parts_for(ceil_div(keys, kTile)) == 1) return 0;
+  const int tile = plan.indices.given ? kTile : plan.tiles.visited.size;
+  if (ceil_div(keys, tile) < 2 * kLeastVisits) return 0;
   if (layout.cu_seqlens_q() == nullptr) {
     return shape.queries <= kFewQueries ? i64{shape.batch} * shape.heads * shape.queries : 0;
   }
   i64 sequences = layout.sequences(shape);
-  if (layout.packing && !plan.indices.given) sequences = min<i64>(sequences, keys / ((2 * kLeastVisits - 1) * kTile));
+  if (layout.packing && !plan.indices.given) sequences = min<i64>(sequences, keys / ((2 * kLeastVisits - 1) * tile));
   return shape.heads * min<i64>(sequences * kFewQueries, shape.queries);
 }
 
@@ -61,15 +62,16 @@ bool Split::add(int part, const RowSums& term, float rate) {
   return part + 1 == parts;
 }
 
-Splits::Splits(const Problem& problem, const mask::Plan& plan, Arena& workspace)
-    : most_rows_(most_split_rows(problem, plan)),
-      stride_(round_up(problem.shape().value_dim, kMaxLanes)),
+Splits::Splits(const Call& call, const mask::Plan& plan, Arena& workspace)
+    : most_parts_(call.config.splits > 0 ? call.config.splits : kMostParts),
+      most_rows_(most_split_rows(call.problem, plan)),
+      stride_(round_up(call.problem.shape().value_dim, kMaxLanes)),
       outs_(workspace.take<float>(most_rows_ * stride_)),
       statistics_(workspace.take<float>(kColumns * most_rows_)),
       splits_(workspace.take<Split>(most_rows_)),
       order_(workspace.take<Split*>(most_rows_)) {}
 
-int Splits::parts_for(int visits) { return clamp(visits / kLeastVisits, 1, kMostParts); }
+int Splits::parts_for(int visits) const { return clamp(visits / kLeastVisits, 1, most_parts_); }
 
 void Splits::add(const Rows& rows, Interval ranks, const RowSums& known) {
   const i64 first = rows_taken_.fetch_add(rows.count()), index = count_++;

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <functional>
 
+#include "backend.h"
 #include "cpu/rows.h"
 
 namespace tilewise::cpu {
@@ -31,10 +32,10 @@ struct Split {
 
 class Splits {
  public:
-  Splits(const Problem& problem, const mask::Plan& plan, Arena& workspace);
+  Splits(const Call& call, const mask::Plan& plan, Arena& workspace);
 
   static bool may_split(const Rows& rows) { return rows.slice.queries <= kFewQueries; }
-  static int parts_for(int visits);
+  int parts_for(int visits) const;
 
   // Leaves the visits of these ranks for later. `known` has the earlier ones. Any thread may call this.
   void add(const Rows& rows, Interval ranks, const RowSums& known);
@@ -45,6 +46,7 @@ class Splits {
  private:
   enum Column : u8 { kMaximum, kSum, kKnownMaximum, kKnownSum, kColumns };
 
+  int most_parts_;
   i64 most_rows_;
   int stride_;
   float* outs_;        // [most_rows, stride]

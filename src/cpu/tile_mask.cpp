@@ -13,8 +13,9 @@ TileMask::TileMask(const mask::Plan& plan, const Rows& rows, const KeyList& keys
     draw_few_queries(plan, rows, keys);
     return;
   }
+  const auto own = mask::Bits<kWords>::of(rows.queries, rows.queries.begin);
   for (int key = 0; key < keys_; ++key) {
-    const auto bits = mask::column<kWords>(plan.program, rows.slice, keys.position[key], rows.queries.begin);
+    const auto bits = own & mask::column<kWords>(plan.program, rows.slice, keys.position[key], rows.queries.begin);
     for (int word = 0; word < kWords; ++word) words_[word][key] = bits.word[word];
   }
 }

@@ -9,12 +9,13 @@
 
 namespace tilewise::cpu {
 
-// Queries and keys in a tile. Block-sparse masks come in this size, and a smaller tile is loaded more often.
+// The most queries and keys in a tile, and the built-in choice: block-sparse masks come in this size, and a smaller
+// tile is loaded more often.
 constexpr int kTile = 128;
 
 inline int length_of(Interval interval) { return interval.end - interval.begin; }
 
-// Tile `index` of a sequence, cut to its length.
+// Run `index` of kTile entries, cut to their length. A sequence's tiles are the plan's.
 inline Interval tile_span(int index, int length) { return {index * kTile, min((index + 1) * kTile, length)}; }
 
 // Calls visit(part) for consecutive parts of [0, count), of which only the last may be shorter than `size`.

@@ -34,7 +34,7 @@ mask::TileWord Visits::word(int index) const {
 // The count decides how few queries are split, so it must be as exact as a packed call's, whose plan is stored. That of
 // a single leaf without tensors always is.
 mask::TileWord Visits::word_of_head(mask::Slice slice, int index) const {
-  const int strip = rows_.queries.begin / kTile;
+  const int strip = rows_.queries.begin / plan_.tiles.owned.size;
   mask::TileWord word = mask::tile_word(plan_, slice, strip, index);
   if (plan_.tiles.stored || plan_.program.leaves.size() == 1 || slice.queries > kFewQueries) return word;
   for (u32 doubtful = word.partial; doubtful != 0;) {
@@ -54,7 +54,8 @@ Visits::PlacedWord Visits::word_at(int step) const {
 }
 
 KeyList Visits::keys_of(int tile) const {
-  return plan_.indices.given ? KeyList(plan_.indices, rows_, tile) : KeyList(tile_span(tile, rows_.slice.keys));
+  return plan_.indices.given ? KeyList(plan_.indices, rows_, tile)
+                             : KeyList(plan_.tiles.visited.span(rows_.slice, tile));
 }
 
 }  // namespace tilewise::cpu

@@ -25,6 +25,7 @@ configure_file(embedded.cpp.in embedded.cpp @ONLY)
 
 target_sources(tilewise PRIVATE
   backend.cpp
+  candidates.cpp
   compiler.cpp
   config.cpp
   driver.cpp

@@ -116,7 +116,7 @@ std::string cached_cubin(const std::string& source, int capability) {
   std::string key = concat(nvrtc().version, "\n", embedded_digest(), "\n", source);
   for (const std::string& option : options_for(capability)) key += concat(" ", option);
 
-  const DiskCache cache = DiskCache::standard("kernels");
+  const DiskCache cache = DiskCache::of_kernels();
   if (auto cubin = cache.load(key)) return *std::move(cubin);
   std::string cubin = compile(source, capability).cubin;
   cache.store(key, cubin);

@@ -90,6 +90,7 @@ std::vector<Sweep> hopper_sweeps(const Workload& workload, Sweep sweep) {
   if (workload.pass == Pass::forward) {
     sweep.tile = (sweep.multiplies_float8() ? float8_tile : hopper_forward_tile)(workload, sweep);
     sweep.warps = sweep.tile.queries / kWarpRows;
+    apply(workload.config, sweep);
     return {sweep};
   }
   sweep.tile = {sweep.head_dim == 64 ? 128 : 64, 128};
@@ -107,6 +108,8 @@ struct Choice {
   int head_dim;  // it serves this and smaller ones
   TileShape tile;
   int warps, stages, resident_blocks;
+
+  tuning::Config config() const { return {tile.queries, tile.keys, warps, stages, resident_blocks}; }
 };
 
 // A forward warp has 32 rows where its registers allow. Two small blocks fill each other's gaps better than one large.
@@ -156,11 +159,10 @@ constexpr std::array<Choice, 3> kSm86BackwardWithTerms{{
     {256, {32, 32}, 4, 1, 1},
 }};
 
-std::span<const Choice> choices_for(const Workload& workload) {
+std::span<const Choice> choices_for(Family family, Pass pass, bool has_terms) {
   using Choices = std::span<const Choice>;
-  const bool is_sm80 = workload.family == Family::sm80;
-  const bool has_terms = has_tile_terms(workload.terms.kinds);
-  if (workload.pass == Pass::forward) {
+  const bool is_sm80 = family == Family::sm80;
+  if (pass == Pass::forward) {
     if (has_terms) return is_sm80 ? Choices(kSm80ForwardWithTerms) : kSm86ForwardWithTerms;
     return is_sm80 ? Choices(kSm80Forward) : kSm86Forward;
   }
@@ -185,11 +187,9 @@ std::vector<Sweep> sweeps_by_head(const Workload& workload) {
     return sweeps;
   }
 
-  const Choice choice = *std::ranges::lower_bound(choices_for(workload), sweep.head_dim, {}, &Choice::head_dim);
-  sweep.tile = choice.tile;
-  sweep.warps = choice.warps;
-  sweep.stages = choice.stages;
-  sweep.resident_blocks = choice.resident_blocks;
+  const auto choices = choices_for(workload.family, workload.pass, has_tile_terms(workload.terms.kinds));
+  apply(std::ranges::lower_bound(choices, sweep.head_dim, {}, &Choice::head_dim)->config(), sweep);
+  apply(workload.config, sweep);
   return {sweep};
 }
 
@@ -224,6 +224,7 @@ Sweep grouped_sweep(const Workload& workload, int queries) {
   const i64 rows = i64{group} * (workload.indices_per_query ? 1 : queries);
   sweep.tile = {static_cast<int>(std::bit_ceil(static_cast<u32>(clamp<i64>(rows, kWarpRows, most_rows)))),
                 sweep.head_dim <= 128 ? 64 : 32};
+  if (workload.config.tile_queries == 0 && workload.config.tile_keys > 0) sweep.tile.keys = workload.config.tile_keys;
   sweep.warps = sweep.tile.queries / kWarpRows * value_shares_of(sweep.value_dim);
 
   constexpr int kWarpsInRegisters = 8;
@@ -307,6 +308,27 @@ int Sweep::dq_sum_floats() const { return (head_dim + query_sums_of(terms.kinds)
 
 std::vector<Sweep> sweeps_for(const Workload& workload) {
   return workload.pass == Pass::forward ? forward_sweeps(workload) : sweeps_by_head(workload);
+}
+
+std::vector<tuning::Config> sm80_choices(const Workload& workload, int head_dim) {
+  std::vector<tuning::Config> configs;
+  for (const Family family : {Family::sm80, Family::sm86}) {
+    for (const bool has_terms : {false, true}) {
+      if (!has_terms && has_tile_terms(workload.terms.kinds)) continue;
+      for (const Choice& choice : choices_for(family, workload.pass, has_terms)) {
+        if (choice.head_dim >= head_dim) configs.push_back(choice.config());
+      }
+    }
+  }
+  return configs;
+}
+
+void apply(const tuning::Config& config, Sweep& sweep) {
+  if (config.tile_queries == 0) return;
+  sweep.tile = {config.tile_queries, config.tile_keys};
+  sweep.warps = config.warps;
+  sweep.stages = config.stages;
+  sweep.resident_blocks = config.blocks;
 }
 
 TileShape plan_tile(const std::vector<Sweep>& sweeps) {

@@ -1,4 +1,4 @@
-// The built-in choices of tile shape and of warps. Plain functions of the shapes.
+// The choices of tile shape and of warps: plain functions of the shapes, and of any tuned configuration.
 #pragma once
 
 #include <vector>
@@ -47,8 +47,15 @@ struct Sweep {
 };
 
 // The sweeps of a pass. Backward they have the same tile and head dims. Forward, packed sequences with few queries may
-// have one of their own, which comes last.
+// have one of their own, which comes last. The workload's configuration is that of the first one's kernel.
 std::vector<Sweep> sweeps_for(const Workload& workload);
+
+// The tiles, warps, stages and blocks that either family of the sm80 loops has for such a pass, at this head dim or a
+// wider one.
+std::vector<tuning::Config> sm80_choices(const Workload& workload, int head_dim);
+
+// Gives a sweep for one head all of those, unless the configuration has none.
+void apply(const tuning::Config& config, Sweep& sweep);
 
 // The tiles of the plan that they share.
 TileShape plan_tile(const std::vector<Sweep>& sweeps);

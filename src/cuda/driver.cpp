@@ -37,7 +37,10 @@ Driver::Driver() : Library({"libcuda.so.1"}, "install the NVIDIA driver, and in 
         check(device_attribute(&value, which, handle), "reading a GPU's properties");
         return value;
       };
+      char name[256] = {};
+      check(device_name(name, sizeof name - 1, handle), "reading a GPU's name");
       gpus.push_back({.handle = handle,
+                      .name = name,
                       .machine = {.capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                                                 attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
                                   .multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
@@ -62,17 +65,18 @@ const Driver& driver() {
   return instance;
 }
 
-Stream::Stream(int device, void* handle) : device_(device), handle_(static_cast<CUstream>(handle)) {
+Stream::Stream(int device, void* handle)
+    : device_(device), machine_(driver().gpus[device].machine), handle_(static_cast<CUstream>(handle)) {
   driver().check(driver().push_context(primary_context(device)), "selecting the GPU");
 }
 
 Stream::~Stream() {
   CUcontext popped = nullptr;
-  driver().pop_context(&popped);
+  if (!rehearses()) driver().pop_context(&popped);
 }
 
 void Stream::zero(void* data, std::size_t bytes) const {
-  if (bytes > 0)
+  if (bytes > 0 && !rehearses())
     driver().check(driver().set_bytes(reinterpret_cast<CUdeviceptr>(data), 0, bytes, handle_), "clearing memory");
 }
 

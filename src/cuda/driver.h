@@ -13,6 +13,7 @@ namespace tilewise::cuda {
 
 struct Gpu {
   CUdevice handle;
+  std::string name;
   Machine machine;
 };
 
@@ -27,6 +28,7 @@ struct Driver : Library {
   TILEWISE_IMPORT(error_string, cuGetErrorString);
   TILEWISE_IMPORT(device_count, cuDeviceGetCount);
   TILEWISE_IMPORT(device, cuDeviceGet);
+  TILEWISE_IMPORT(device_name, cuDeviceGetName);
   TILEWISE_IMPORT(device_attribute, cuDeviceGetAttribute);
   TILEWISE_IMPORT(retain_primary_context, cuDevicePrimaryCtxRetain);
   TILEWISE_IMPORT(push_context, cuCtxPushCurrent);
@@ -49,19 +51,25 @@ const Driver& driver();
 class Stream {
  public:
   Stream(int device, void* handle);
+
+  // One that only has kernels compiled for such a GPU, and never opens the driver.
+  explicit Stream(Machine machine) : machine_(machine) {}
+
   ~Stream();
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
   int device() const { return device_; }
-  Machine machine() const { return driver().gpus[device_].machine; }
+  bool rehearses() const { return device_ < 0; }
+  Machine machine() const { return machine_; }
   CUstream handle() const { return handle_; }
 
   void zero(void* data, std::size_t bytes) const;
 
  private:
-  int device_;
-  CUstream handle_;
+  int device_ = -1;
+  Machine machine_;
+  CUstream handle_ = nullptr;
 };
 
 }  // namespace tilewise::cuda

@@ -1,5 +1,6 @@
 #include "cuda/family.h"
 
+#include <algorithm>
 #include <array>
 #include <string_view>
 #include <utility>
@@ -31,6 +32,16 @@ std::optional<Family> named_family() {
 }
 
 }  // namespace
+
+Machine typical_machine(int capability) {
+  const bool is_large = capability >= 90 && capability < 120;
+  const int kilobytes = is_large ? 227 : capability == 80 || capability == 87 ? 163 : capability > 80 ? 99 : 64;
+  return {.capability = capability, .multiprocessors = 128, .l2_bytes = 40 << 20, .shared_bytes = kilobytes << 10};
+}
+
+std::string_view name_of(Family family) {
+  return std::ranges::find(kFamilies, family, [](const auto& named) { return named.second; })->first;
+}
 
 std::optional<std::string> family_refusal(Machine machine) {
   const std::optional<Family> named = named_family();

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "core/portable.h"
 
@@ -25,6 +26,11 @@ struct Machine {
   int l2_bytes;
   int shared_bytes;  // for one block
 };
+
+// A typical GPU of this compute capability, which runs the same kernels as all others.
+Machine typical_machine(int capability);
+
+std::string_view name_of(Family family);
 
 // Why no family runs there, or not the one that TILEWISE_CUDA_KERNELS names. It follows the name of the device.
 std::optional<std::string> family_refusal(Machine machine);

@@ -37,6 +37,10 @@ struct Module::Loaded {
 };
 
 Module::Module(const Stream& stream, const std::string& source) : stream_(stream) {
+  if (stream.rehearses()) {
+    cached_cubin(source, stream.machine().capability);
+    return;
+  }
   static std::mutex mutex;
   static std::map<int, std::unordered_map<std::string, Loaded>> by_device;
   {
@@ -66,11 +70,11 @@ Module::Module(const Stream& stream, const Variant& variant) : stream_(stream) {
     return;
   }
   loaded_ = Module(stream, attention_source(variant)).loaded_;
-  known.push_back({stream.device(), variant, loaded_});
+  if (!stream.rehearses()) known.push_back({stream.device(), variant, loaded_});
 }
 
 void Module::launch_packed(const char* kernel, Grid grid, void** arguments) const {
-  if (grid.blocks == 0) return;
+  if (grid.blocks == 0 || stream_.rehearses()) return;
   const Driver& api = driver();
   CUfunction function = nullptr;
   {

@@ -22,17 +22,12 @@ T* data_or_null(const std::optional<Tensor>& tensor) {
   return tensor ? static_cast<T*>(tensor->data) : nullptr;
 }
 
-Machine machine_of(const Problem& problem) { return driver().gpus[problem.device().index].machine; }
-
 }  // namespace
 
-Workload workload_on_its_gpu(const Problem& problem, Pass pass, const Gradients* gradients) {
-  return Workload::of(problem, pass, family_for(machine_of(problem)), gradients);
-}
-
-Launches::Launches(const Call& call, const mask::Plan& plan, Arena& workspace)
+Launches::Launches(const Call& call, const mask::Plan& plan, Machine machine, Arena& workspace)
     : call_(call), plan_(plan), staging_(workspace) {
-  const Workload workload = workload_on_its_gpu(call.problem, call.pass(), call.gradients);
+  Workload workload = Workload::of(call.problem, call.pass(), family_for(machine), call.gradients);
+  workload.config = call.config;
   const std::vector<Sweep> sweeps = sweeps_for(workload);
   const Types types = sweeps.front().types;
   q_ = staging_.input(call.problem.q(), types.q);
@@ -44,10 +39,10 @@ Launches::Launches(const Call& call, const mask::Plan& plan, Arena& workspace)
   i64 part_bytes = 0;
   for (const Sweep& sweep : sweeps) {
     if (sweep.grouped) {
-      launches_.push_back({.sweep = sweep, .grouped = {workload, sweep, plan, machine_of(call.problem), workspace}});
+      launches_.push_back({.sweep = sweep, .grouped = {workload, sweep, plan, machine, workspace}});
       continue;
     }
-    const WorkList work = work_list(workload, sweep, plan.tiles, machine_of(call.problem));
+    const WorkList work = work_list(workload, sweep, plan.tiles, machine);
     launches_.push_back({sweep, work, owners_of(workload)});
     part_bytes = max(part_bytes, i64{work.owners} * work.split_places() * sweep.part_bytes());
   }
@@ -121,7 +116,7 @@ template <class Params>
 void Launches::run_sweep(const Launch& launch, const Stream& stream, const Module& module, Params params) const {
   const Sweep& sweep = launch.sweep;
   const WorkList& work = launch.work;
-  const TensorMaps maps = sweep.is_hopper() ? tensor_maps(sweep) : TensorMaps{};
+  const TensorMaps maps = sweep.is_hopper() && !stream.rehearses() ? tensor_maps(sweep) : TensorMaps{};
   const char* const kernel = sweep.is_backward() ? "attention_backward" : "attention_forward";
   const mask::Leaf* const program = plan_.program.leaves.data();
   params.work = work;

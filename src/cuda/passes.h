@@ -10,11 +10,9 @@
 
 namespace tilewise::cuda {
 
-Workload workload_on_its_gpu(const Problem& problem, Pass pass, const Gradients* gradients = nullptr);
-
 class Launches {
  public:
-  Launches(const Call& call, const mask::Plan& plan, Arena& workspace);
+  Launches(const Call& call, const mask::Plan& plan, Machine machine, Arena& workspace);
 
   void enqueue(const Stream& stream) const;
 

@@ -61,7 +61,9 @@ void choose_splits(const Workload& workload, const Sweep& sweep, const mask::Til
                                : workload.shape.queries;
   const i64 most_visits = i64{ceil_div(streamed, tiles.visited.size)} * (forward ? 1 : work.group);
 
-  if (std::cmp_less(work.size(), blocks)) {
+  if (const int parts = workload.config.splits; parts > 0) {
+    work.first_parts = work.later_parts = min(parts, most_tuned_parts(work.size(), blocks));
+  } else if (std::cmp_less(work.size(), blocks)) {
     work.first_parts = work.later_parts = parts_to_fill(work.size(), most_visits, blocks);
   }
   if (workload.band_width == 0) {
@@ -81,14 +83,20 @@ int most_strips(const Workload& workload, const Sweep& sweep, const mask::TileMa
   return min(tiles.strips, queries / tiles.owned.size + queries / sweep.served.begin);
 }
 
-// On one multiprocessor. Each has about one tile of keys in flight, and more than this only leaves more to merge.
-int blocks_in_flight(const Sweep& sweep) {
-  constexpr int kBytesInFlight = 64 << 10;
-  const int of_block = sweep.tile.keys * sweep.head_dim * bytes_of(sweep.types.keys);
-  return min(sweep.resident_blocks, ceil_div(kBytesInFlight, of_block));
+}  // namespace
+
+int most_tuned_parts(i64 strips, int blocks) {
+  constexpr i64 kMostWaves = 4;
+  return static_cast<int>(max<i64>(1, kMostWaves * blocks / max<i64>(1, strips)));
 }
 
-}  // namespace
+// Each has about one tile of keys in flight, and more than this only leaves more to merge.
+int blocks_in_flight(const Workload& workload, const Sweep& sweep) {
+  constexpr int kBytesInFlight = 64 << 10;
+  const int of_block = sweep.tile.keys * sweep.head_dim * bytes_of(sweep.types.keys);
+  const bool is_tuned = workload.config.tile_queries == 0 && workload.config.blocks > 0;
+  return min(sweep.resident_blocks, is_tuned ? workload.config.blocks : ceil_div(kBytesInFlight, of_block));
+}
 
 u32 owners_of(const Workload& workload) {
   const Shape& shape = workload.shape;
@@ -136,7 +144,7 @@ GroupWork::GroupWork(const Workload& workload, const Sweep& sweep, const mask::P
   const i64 runs = workload.indices_per_query ? queries : most_strips(workload, sweep, plan.tiles);
   const i64 tiles = owners * ((queries * group + runs * (tile_rows - 1)) / tile_rows);
   const i64 rows = clamp<i64>(group * (workload.indices_per_query ? 1 : queries), 1, tile_rows);
-  const int fit = blocks_in_flight(sweep);
+  const int fit = blocks_in_flight(workload, sweep);
   // No more than that may fit.
   shared_bytes = max(sweep.shared_bytes(), (machine.shared_bytes + kReservedBytes) / (fit + 1));
   // A last wave of fewer, small blocks loses less than finer parts would cost.

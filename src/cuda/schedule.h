@@ -8,6 +8,12 @@ namespace tilewise::cuda {
 // See WorkList. One list holds them all, or an equal share of them for each of several launches.
 u32 owners_of(const Workload& workload);
 
+// A tuned split is cut to this many parts, whose sums take memory. `blocks` run at once.
+int most_tuned_parts(i64 strips, int blocks);
+
+// Of a grouped sweep, on one multiprocessor.
+int blocks_in_flight(const Workload& workload, const Sweep& sweep);
+
 // All but its pointers.
 WorkList work_list(const Workload& workload, const Sweep& sweep, const mask::TileMap& tiles, Machine machine);
 

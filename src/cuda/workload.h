@@ -4,6 +4,7 @@
 #include "cuda/device/params.h"
 #include "cuda/family.h"
 #include "mask/plan.h"
+#include "tuning/config.h"
 
 namespace tilewise::cuda {
 
@@ -40,6 +41,7 @@ struct Workload {
   bool values_in_keys = false;                      // whether v is the first columns of k
   bool has_sparse_cache = false;                    // whether its sequences could span far more keys than it holds
   Types types;                                      // of the caller's tensors
+  tuning::Config config;
 
   bool is_latent() const { return max(shape.head_dim, shape.value_dim) > kMaxHeadDim; }
 };

@@ -8,11 +8,12 @@
 #include <algorithm>
 #include <utility>
 
-#include "backend.h"
+#include "configs.h"
 #include "python/choosing.h"
 #include "python/convert.h"
 #include "python/running.h"
 #include "python/shortcut.h"
+#include "python/tuning.h"
 #include "tilewise/cache.h"
 #include "tilewise/survey.h"
 
@@ -50,19 +51,30 @@ void make_problem(Problem* self, nb::handle q, nb::handle k, nb::handle v, nb::h
   new (self) Problem{inputs[0], inputs[1], inputs[2], std::move(options)};
 }
 
-void run_forward(const Problem& problem, const nb::tuple& output_tensors, nb::handle like, std::uintptr_t stream,
-                 int threads) {
+// Calls use(call) for the backward pass, or without gradients the forward one. None stands for the tuned configuration.
+template <class Use>
+void with_call(const Problem& problem, const nb::tuple& output_tensors, nb::handle gradient_tensors, nb::handle config,
+               Use use) {
   const Outputs outputs = to_outputs(output_tensors);
-  const Workspace workspace(like, forward_workspace_bytes(problem, outputs, threads), stream, threads);
-  run_unlocked([&] { run_sized({problem, outputs, nullptr}, workspace.resources); });
+  const bool is_backward = !gradient_tensors.is_none();
+  const Gradients gradients = is_backward ? to_gradients(nb::borrow<nb::tuple>(gradient_tensors)) : Gradients{};
+  Call call{problem, outputs, is_backward ? &gradients : nullptr};
+  call.config = config.is_none() ? config_for(problem, call.pass()) : to_config(config);
+  use(call);
 }
 
-void run_backward(const Problem& problem, const nb::tuple& output_tensors, const nb::tuple& gradient_tensors,
-                  nb::handle like, std::uintptr_t stream, int threads) {
-  const Outputs outputs = to_outputs(output_tensors);
-  const Gradients gradients = to_gradients(gradient_tensors);
-  const Workspace workspace(like, backward_workspace_bytes(problem, outputs, gradients, threads), stream, threads);
-  run_unlocked([&] { run_sized({problem, outputs, &gradients}, workspace.resources); });
+void run_pass(const Problem& problem, const nb::tuple& outputs, nb::handle gradients, nb::handle config,
+              nb::handle like, std::uintptr_t stream, int threads) {
+  with_call(problem, outputs, gradients, config, [&](const Call& call) {
+    const Workspace workspace(like, workspace_bytes(call, threads), stream, threads);
+    run_unlocked([&] { run_sized(call, workspace.resources); });
+  });
+}
+
+void compile_pass(const Problem& problem, const nb::tuple& outputs, nb::handle gradients, const nb::tuple& config,
+                  std::optional<int> capability) {
+  with_call(problem, outputs, gradients, config,
+            [&](const Call& call) { run_unlocked([&] { compile(call, capability); }); });
 }
 
 nb::tuple run_plan(const Problem& problem, nb::handle like, std::uintptr_t stream, int threads) {
@@ -198,8 +210,8 @@ void define(nb::module_& module) {
       .def_prop_ro("keys", [](const Problem& problem) { return problem.shape().keys; })
       .def("refusal", [](const Problem& problem) { return refusal(problem); })
       .def("backward_refusal", backward_refusal)
-      .def("forward", run_forward)
-      .def("backward", run_backward)
+      .def("run", run_pass, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def("compile", compile_pass, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
       .def("plan", run_plan);
 
   // The mask and the layout own the tensors that it views.
@@ -216,6 +228,7 @@ void define(nb::module_& module) {
   module.def("check_factor_values", check_factor_on_host);
   define_choosing(module);
   define_shortcut(module);
+  define_tuning(module);
   // os.environ takes a microsecond to find that a name is absent.
   module.def("setting", setting);
   module.def("cuda_refusal", [](int index) { return refusal(Device{Device::Kind::cuda, index}); });

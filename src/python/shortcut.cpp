@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <span>
 
-#include "backend.h"
+#include "configs.h"
 #include "python/convert.h"
 #include "python/dlpack.h"
 #include "python/running.h"
@@ -92,6 +92,11 @@ std::optional<Problem> problem_if_plain(nb::handle q, nb::handle k, nb::handle v
   return std::nullopt;
 }
 
+bool is_set(const char* variable) {
+  const std::string_view value = setting(variable);
+  return !value.empty() && value != "0";
+}
+
 bool asks_for_kernels_of(Device device, std::string_view backend) {
   if (const std::string_view named = setting("TILEWISE_BACKEND"); backend == "auto" && !named.empty()) backend = named;
   return backend == "auto" || backend == (device.kind == Device::Kind::cuda ? "cuda" : "cpu");
@@ -100,10 +105,12 @@ bool asks_for_kernels_of(Device device, std::string_view backend) {
 nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, const nb::tuple& layout,
                   const nb::tuple& terms, const nb::tuple& numbers, nb::handle precision, bool tracks_gradients,
                   bool returns_lse, bool deterministic, std::string_view backend, std::uintptr_t stream, int threads) {
-  if (const std::string_view checks = setting("TILEWISE_CHECK"); !checks.empty() && checks != "0") return nb::none();
+  if (is_set("TILEWISE_CHECK")) return nb::none();
   const std::optional<Problem> problem =
       problem_if_plain(q, k, v, mask, layout, terms, numbers, precision, tracks_gradients, deterministic);
   if (!problem || !asks_for_kernels_of(problem->device(), backend) || refusal(*problem)) return nb::none();
+  const std::optional<tuning::Config> tuned = tuned_config(*problem, Pass::forward);
+  if (!tuned && is_set("TILEWISE_AUTOTUNE")) return nb::none();
 
   const Shape& shape = problem->shape();
   Outputs outputs{
@@ -122,11 +129,12 @@ nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, con
   const nb::object lse = returns_lse ? allocate(outputs.lse) : nb::none();
 
   // An lse that nobody wants follows the workspace, which saves an allocation.
-  const std::size_t bytes = forward_workspace_bytes(*problem, outputs, threads);
+  const Call call{*problem, outputs, nullptr, tuned.value_or(tuning::Config{})};
+  const std::size_t bytes = workspace_bytes(call, threads);
   const Workspace workspace(q, bytes + (returns_lse ? 0 : outputs.lse.elements() * sizeof(float)), stream, threads,
                             problem->dtype());
   if (!returns_lse) outputs.lse.data = static_cast<std::byte*>(workspace.resources.workspace) + bytes;
-  run_unlocked([&] { run_sized({*problem, outputs, nullptr}, workspace.resources); });
+  run_unlocked([&] { run_sized(call, workspace.resources); });
   return returns_lse ? nb::make_tuple(out, lse) : out;
 }
 

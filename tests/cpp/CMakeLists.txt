@@ -10,7 +10,7 @@ get_target_property(cuda_includes tilewise INCLUDE_DIRECTORIES)
 list(REMOVE_ITEM cuda_includes ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
 
 # The part of the library that calls NVRTC, for programs without sanitizers.
-set(nvrtc_caller_sources core/text.cpp cuda/compiler.cpp tuning/disk_cache.cpp)
+set(nvrtc_caller_sources core/text.cpp cuda/compiler.cpp tuning/cache_files.cpp tuning/disk_cache.cpp)
 list(TRANSFORM nvrtc_caller_sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 add_library(tilewise_nvrtc_caller OBJECT ${nvrtc_caller_sources} ${PROJECT_BINARY_DIR}/src/cuda/embedded.cpp)
 build_without_sanitizers(tilewise_nvrtc_caller)

@@ -40,6 +40,7 @@ def page():
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_the_code_of_a_page_runs(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TILEWISE_CACHE_DIR", str(tmp_path))
     draw_masks.run_page(path)
 
 

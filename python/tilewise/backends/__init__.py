@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewise._call import Call, Gradients, Outputs, Saved
 from tilewise._core import UnsupportedError, setting
+from tilewise._trials import autotuning
 from tilewise.backends.native import NativeBackend
 from tilewise.backends.reference import ReferenceBackend
 
@@ -73,10 +74,10 @@ def choose(name: str, call: Call) -> Passes:
     """The back end called `name` if it serves the call; for "auto", the best one that does."""
     name = _asked_for(name)
     if name != "auto":
-        return _serving(name, call)
+        return autotuning(_serving(name, call))
     native = _BACKENDS[_native(call)]
     if native.refusal(call) is None:
-        return native
+        return autotuning(native)
     _serving("reference", call)  # what it refuses, they all do
     return _Fallback(call)
 
@@ -126,10 +127,10 @@ class _Fallback:
     def backward(self, call: Call, saved: Saved, d_out: Tensor, d_lse: Tensor | None, into: Gradients) -> None:
         self._run(lambda backend: backend.backward(call, saved, d_out, d_lse, into))
 
-    def _run(self, one_pass: Callable[[Backend], None]) -> None:
+    def _run(self, one_pass: Callable[[Passes], None]) -> None:
         reasons = []
         for name in self._contenders():
-            reason = _refusal(name, self._call) or _failure(one_pass, _BACKENDS[name])
+            reason = _refusal(name, self._call) or _failure(one_pass, autotuning(_BACKENDS[name]))
             if reason is None:
                 return _warn_once(name, reasons)
             reasons.append(f"Not {name}: {reason}.")
@@ -142,7 +143,7 @@ class _Fallback:
             yield from (name for name in _BACKENDS if name in _PORTABLE)
 
 
-def _failure(one_pass: Callable[[Backend], None], backend: Backend) -> str | None:
+def _failure(one_pass: Callable[[Passes], None], backend: Passes) -> str | None:
     try:
         one_pass(backend)
     except UnsupportedError as error:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from tilewise import _core
 from tilewise._call import Call, Gradients, Outputs, Saved
+from tilewise._config import BUILT_IN, Config, Trial
+from tilewise._trials import description
 
 
 def resources(tensor: Tensor) -> tuple[int, int]:
@@ -58,11 +60,44 @@ class NativeBackend:
         return call.problem.refusal() or (call.problem.backward_refusal() if call.needs_backward else None)
 
     def describe(self, call: Call, backward: bool) -> str:
-        return f"the kernels for {call.q.device}"
+        return description(self, call, backward)
+
+    def tuning_key(self, call: Call, backward: bool) -> _core.TuningKey:
+        return _core.tuning_key(call.problem, backward)
+
+    def tuned(self, call: Call, backward: bool) -> Config | None:
+        return _core.tuned_config(call.problem, backward)
+
+    def candidates(self, call: Call, backward: bool) -> list[Config]:
+        return _core.candidates(call.problem, backward)
+
+    def in_effect(self, call: Call, backward: bool, config: Config) -> Config:
+        return _core.config_in_effect(call.problem, backward, config)
+
+    def forward(self, call: Call, outputs: Outputs, trial: Trial | None = None) -> None:
+        _run(call, outputs, None, trial)
+
+    def backward(
+        self, call: Call, saved: Saved, d_out: Tensor, d_lse: Tensor | None, into: Gradients, trial: Trial | None = None
+    ) -> None:
+        _run(call, saved.completed(), (d_out, None if d_lse is None else d_lse.contiguous(), *into), trial)
+
+
+class Precompiler:
+    """Compiles the passes for a GPU of this compute capability, in place of running them."""
+
+    def __init__(self, capability: int) -> None:
+        self._capability = capability
 
     def forward(self, call: Call, outputs: Outputs) -> None:
-        call.problem.forward(outputs, call.q, *resources(call.q))
+        call.problem.compile(outputs, None, BUILT_IN, self._capability)
 
     def backward(self, call: Call, saved: Saved, d_out: Tensor, d_lse: Tensor | None, into: Gradients) -> None:
-        d_lse = None if d_lse is None else d_lse.contiguous()
-        call.problem.backward(saved.completed(), (d_out, d_lse, *into), call.q, *resources(call.q))
+        call.problem.compile(saved.completed(), (d_out, d_lse, *into), BUILT_IN, self._capability)
+
+
+def _run(call: Call, outputs: Outputs, gradients: tuple[Tensor | None, ...] | None, trial: Trial | None) -> None:
+    if trial is not None and trial.compiles_only:
+        call.problem.compile(outputs, gradients, trial.config, None)
+    else:
+        call.problem.run(outputs, gradients, None if trial is None else trial.config, call.q, *resources(call.q))

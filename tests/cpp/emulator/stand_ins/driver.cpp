@@ -93,6 +93,12 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   return exists(ordinal) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
+CUresult cuDeviceGetName(char* name, int len, CUdevice dev) {
+  if (!exists(dev)) return CUDA_ERROR_INVALID_DEVICE;
+  std::snprintf(name, len, "Emulated GPU %d", dev);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) {
   if (!exists(dev)) return CUDA_ERROR_INVALID_DEVICE;
   const Gpu& gpu = kGpus[dev];

@@ -46,11 +46,12 @@ void check_visibility(Case c) {
 cuda::WorkList work_of(const Case& c, Pass pass) {
   const Experiment e(c);
   const Problem problem = e.problem();
-  const cuda::Workload workload = cuda::workload_on_its_gpu(problem, pass);
+  const cuda::Machine machine = cuda::driver().gpus[c.device.index].machine;
+  const cuda::Workload workload = cuda::Workload::of(problem, pass, cuda::family_for(machine));
   const cuda::Sweep sweep = cuda::sweeps_for(workload).front();
   Arena nowhere;
   const mask::Plan plan = mask::lay_out_plan(c.mask, problem.shape(), c.layout, pass, sweep.tile, nowhere);
-  return cuda::work_list(workload, sweep, plan.tiles, cuda::driver().gpus[c.device.index].machine);
+  return cuda::work_list(workload, sweep, plan.tiles, machine);
 }
 
 // ---- One band, at head dim 64
