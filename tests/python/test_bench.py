@@ -364,6 +364,15 @@ def test_memory_suite_sees_an_allocation(bench, monkeypatch, device):
     assert float(row[-1]) - float(frugal[-1]) == pytest.approx(8, abs=0.02)
 
 
+@pytest.mark.parametrize("step", [False, True], ids=["passes", "step"])
+def test_tuning_suite(step, monkeypatch, capsys):
+    monkeypatch.setattr("tilewise._trials._Trials.seconds", lambda _, config, runs: 1e-3 / (1 + config.tile_keys))
+    cases = SUITES["tuning"].cases[-1:] if step else SUITES["tuning"].cases[:1]
+    monkeypatch.setitem(SUITES, "tuning", SUITES["tuning"]._replace(cases=cases))
+    assert main(["--suite", "tuning", *SMALL.split()]) == 0
+    assert capsys.readouterr().out.count("x (tiles of") == (1 if step else 2)
+
+
 def test_startup_suite_runs_from_the_command_line(tmp_path):
     command = [sys.executable, "-m", "tilewise.bench", "--suite", "startup", *SMALL.split()]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout

@@ -9,7 +9,7 @@ import torch
 
 import tilewise as tw
 from tilewise.bench.case import Case
-from tilewise.bench.cuda_kernels import CUDA_KERNELS
+from tilewise.bench.environment import CUDA_KERNELS
 from tilewise.bench.families import FAMILY_NAMES
 from tilewise.bench.job import Job
 from tilewise.bench.passes import MODE_COSTS
@@ -22,6 +22,7 @@ from tilewise.bench.speed import measure_speed
 from tilewise.bench.steps import STEP_NAMES
 from tilewise.bench.suites import DEFAULT_CASES, SUITES, Suite
 from tilewise.bench.terms import TERM_NAMES
+from tilewise.cli.flags import positive
 
 _DESCRIPTION = """\
 Checks attention kernels against float32 attention, then times them side by side.
@@ -83,12 +84,6 @@ def _with_flags(cases: Sequence[Case], flags: argparse.Namespace) -> list[Case]:
     return list(dict.fromkeys(changed))
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m tilewise.bench",
@@ -105,16 +100,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--mask", nargs="+", choices=FAMILY_NAMES, metavar="NAME", help="any of %(choices)s")
     add("--term", nargs="+", choices=TERM_NAMES, metavar="NAME", help="a score term: any of %(choices)s")
     add("--step", nargs="+", choices=STEP_NAMES, metavar="NAME", help="a step over a cache: any of %(choices)s")
-    add("--page-size", type=_positive, metavar="N", help="of a step's cache; default: a contiguous one")
+    add("--page-size", type=positive, metavar="N", help="of a step's cache; default: a contiguous one")
     add("--eager", action="store_true", help="time the host's share of a step")
     add("--exact", action="store_true", help="leave out the threshold of the term")
-    add("--batch", type=_positive, metavar="N")
-    add("--seq-len", type=_positive, metavar="N")
-    add("--seq-len-q", type=_positive, metavar="N", help="queries, in a step or under --mask full; default: 1 or all")
-    add("--n-heads", type=_positive, metavar="N")
-    add("--n-heads-kv", type=_positive, metavar="N", help="default: as many as --n-heads")
-    add("--d-head", type=_positive, metavar="N")
-    add("--d-value", type=_positive, metavar="N", help="the head dim of v; default: as large as --d-head")
+    add("--batch", type=positive, metavar="N")
+    add("--seq-len", type=positive, metavar="N")
+    add("--seq-len-q", type=positive, metavar="N", help="queries, in a step or under --mask full; default: 1 or all")
+    add("--n-heads", type=positive, metavar="N")
+    add("--n-heads-kv", type=positive, metavar="N", help="default: as many as --n-heads")
+    add("--d-head", type=positive, metavar="N")
+    add("--d-value", type=positive, metavar="N", help="the head dim of v; default: as large as --d-head")
     add("--packed", action="store_true", help="give tilewise the documents as packed sequences")
     add("--all-blocks", action="store_true", help="add an all-ones block mask to tilewise's mask")
     add("--deterministic", action="store_true", help="call tilewise with deterministic=True")

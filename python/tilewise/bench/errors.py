@@ -9,7 +9,7 @@ from torch import Tensor
 
 import tilewise as tw
 from tilewise.bench.case import Case, Inputs
-from tilewise.bench.cuda_kernels import using_kernels
+from tilewise.bench.environment import using_kernels
 from tilewise.bench.job import Job
 from tilewise.bench.precision import Precision
 from tilewise.bench.providers import TilewiseCall

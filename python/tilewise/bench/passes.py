@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewise.bench.case import Case, Inputs
-from tilewise.bench.cuda_kernels import using_kernels
+from tilewise.bench.environment import using_kernels
 from tilewise.bench.terms import HEAD_AXES
 
 # How many of each mode's matrix products have the head dim of q as one side, and how many that of v.

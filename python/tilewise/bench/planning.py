@@ -4,7 +4,7 @@ from functools import partial
 
 import tilewise as tw
 from tilewise.bench.case import Case, Inputs
-from tilewise.bench.cuda_kernels import using_kernels
+from tilewise.bench.environment import using_kernels
 from tilewise.bench.job import Job
 from tilewise.bench.providers import TilewiseCall
 from tilewise.bench.reference import Reference, WrongResultError

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from tilewise.bench.case import Case, Inputs
-from tilewise.bench.cuda_kernels import using_kernels
+from tilewise.bench.environment import using_kernels
 from tilewise.bench.job import Job
 from tilewise.bench.providers import flex, tilewise
 from tilewise.bench.report import name_of, reason

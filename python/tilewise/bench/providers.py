@@ -12,7 +12,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 import tilewise as tw
 from tilewise.bench.case import Case, Inputs
-from tilewise.bench.cuda_kernels import using_kernels
+from tilewise.bench.environment import using_kernels
 from tilewise.bench.families import BLOCK, DENSE_FAMILIES
 from tilewise.bench.passes import Attend, Passes
 from tilewise.bench.terms import Tensors

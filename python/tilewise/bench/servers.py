@@ -41,7 +41,8 @@ def formulations(name: str, case: Case, step: Step) -> dict[str, Callable[[], Se
     }
 
 
-def _tilewise(case: Case, step: Step) -> Server:
+def step_calls(case: Case, step: Step) -> list[partial[Any]]:
+    """tilewise's, one for each of the step's draws."""
     integers = partial(torch.tensor, dtype=torch.int32, device=case.device)
     k, v, table = _cache(case, step)
     q, lengths = step.q, integers(step.lengths)
@@ -54,13 +55,18 @@ def _tilewise(case: Case, step: Step) -> Server:
         given["cu_seqlens_q"] = integers([0, *itertools.accumulate(step.queries)])
     else:
         q = torch.unflatten(q, 0, (case.batch, -1))
-    calls = [
+    return [
         partial(tw.attention, q, k, v, **(given | dict(draw)), **step.precision.arguments)
         for draw in step.feature.draws
     ]
+
+
+def _tilewise(case: Case, step: Step) -> Server:
+    calls = step_calls(case, step)
     if case.step != "append":
         return Server(calls, lambda out: out.flatten(0, -3))
 
+    (_, k, v), lengths, table = calls[0].args, calls[0].keywords["kv_lengths"], calls[0].keywords["page_table"]
     new = [torch.unflatten(x, 0, (case.batch, -1))[:, -case.queries :].clone() for x in (step.k, step.v)]
     append = partial(tw.append_kv, k, v, kv_lengths=lengths - case.queries, page_table=table)
     if step.precision.descale:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from tilewise.bench.case import Case
-from tilewise.bench.cuda_kernels import using_kernels
+from tilewise.bench.environment import using_kernels
 from tilewise.bench.job import Job
 from tilewise.bench.precision import dtype_to_draw
 from tilewise.bench.reference import StepReference

@@ -1,4 +1,4 @@
-"""How long tilewise's first calls take, in a new process with nothing cached."""
+"""How long tilewise's first calls take, in a new process."""
 
 import dataclasses
 import json
@@ -19,24 +19,31 @@ from tilewise.bench.report import Table
 
 
 def measure_startup(job: Job) -> bool:
-    print("Seconds for tilewise's first call in a new process, with empty caches and PyTorch already running.")
-    table = Table("seconds")
+    print("Seconds for tilewise's first call in a new process, with PyTorch already running: with empty caches, and")
+    print("with what that process left in tilewise's.")
+    table = Table("cold", "warm")
     passed = True
     for case in job.cases:
-        with tempfile.TemporaryDirectory() as empty:
-            child = subprocess.run(
-                [sys.executable, "-m", __name__, json.dumps(dataclasses.asdict(case)), *job.modes],
-                env=os.environ | {"TILEWISE_CACHE_DIR": empty, "CUDA_CACHE_DISABLE": "1"},
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-        if child.returncode != 0:
+        try:
+            with tempfile.TemporaryDirectory() as cache:
+                cold, warm = (_in_new_process(case, job.modes, cache) for _ in range(2))
+        except subprocess.CalledProcessError as error:
             passed = False
-            table.row(case, "", f"FAILED: the process ended with status {child.returncode}")
+            table.row(case, "", f"FAILED: the process ended with status {error.returncode}")
             continue
-        for mode, seconds in json.loads(child.stdout.splitlines()[-1]).items():
-            table.row(case, mode, f"{seconds:.2f}")
+        for mode in job.modes:
+            table.row(case, mode, f"{cold[mode]:.2f}", f"{warm[mode]:.3f}")
     return passed
+
+
+def _in_new_process(case: Case, modes: Sequence[str], cache: str) -> dict[str, float]:
+    output = subprocess.check_output(
+        [sys.executable, "-m", __name__, json.dumps(dataclasses.asdict(case)), *modes],
+        env=os.environ | {"TILEWISE_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"},
+        text=True,
+    )
+    seconds: dict[str, float] = json.loads(output.splitlines()[-1])
+    return seconds
 
 
 def _first_calls(case: Case, modes: Sequence[str]) -> dict[str, float]:

@@ -16,6 +16,7 @@ from tilewise.bench.serving import measure_serving
 from tilewise.bench.speed import measure_speed
 from tilewise.bench.startup import measure_startup
 from tilewise.bench.terms import THRESHOLD_NAMES
+from tilewise.bench.tuning import measure_tuning
 
 
 class Suite(NamedTuple):
@@ -291,8 +292,22 @@ SUITES = {
             for dim in (64, 128)
         ],
     ),
+    "tuning": Suite(
+        "what tw.tune takes, and what it gains",
+        measure_tuning,
+        [
+            _GPU,
+            replace(_GPU, mask="short_documents"),
+            replace(_GPU, mask="window_1024", d_head=64),
+            replace(_GPU, batch=1, seq_len=2048, n_heads=4),
+            replace(_GPU, mask="causal_document", cuda_kernels="sm80"),
+            replace(_STEP, batch=256, seq_len=1024, page_size=16),
+            _SHORT_STEP,
+        ],
+        _ALONE,
+    ),
     "startup": Suite(
-        "the time of tilewise's first calls, which compile its GPU kernels",
+        "the time of tilewise's first calls, with an empty cache and with a warm one",
         measure_startup,
         [replace(_GPU, mask="causal_document")],
         _ALONE,

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from tilewise._timing import seconds_per_call
+
 Call = Callable[[], object]
 Name = TypeVar("Name")
 
@@ -16,7 +18,6 @@ _ROUNDS = 6
 # A turn lasts long enough for the clocks to settle under its own load, but is short enough to be queued ahead.
 _GPU_TURN_MILLISECONDS = 50
 _GPU_REPEATS = (2, 64)
-_GPU_HEAD_START_CYCLES = 20_000_000
 _WALL_TURN_SECONDS = 0.05
 # The gap between two replays is then a small share of each.
 _LEAST_CALLS_IN_GRAPH = 8
@@ -91,16 +92,7 @@ def _turn(call: Call, device: str, milliseconds: float) -> Callable[[], float]:
 
 
 def _gpu_turn(call: Call, repeats: int) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    # The host queues its launches while the GPU idles, so the events see device time alone.
-    torch.cuda._sleep(_GPU_HEAD_START_CYCLES)
-    call()
-    start.record()
-    for _ in range(repeats):
-        call()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / repeats
+    return seconds_per_call(call, repeats, torch.device("cuda")) * 1e3
 
 
 def _host_turn(call: Call, wait: Call) -> float:

@@ -1,0 +1,28 @@
+"""Sets tilewise's environment variables for a while."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+CUDA_KERNELS = ("auto", "sm90", "sm80", "sm86")
+
+
+def using_kernels(name: str | None) -> AbstractContextManager[None]:
+    return using("TILEWISE_CUDA_KERNELS", name)
+
+
+@contextmanager
+def using(variable: str, value: str | None) -> Iterator[None]:
+    """None leaves the choice to the environment. That belongs to the process, so no other thread may be in a call."""
+    before = os.environ.get(variable)
+    if value is None or value == before:
+        yield
+        return
+    os.environ[variable] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[variable]
+        else:
+            os.environ[variable] = before

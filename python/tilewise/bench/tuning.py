@@ -1,0 +1,79 @@
+"""What `tw.tune` costs and gains. The gain is timed anew, so the tuner does not mark its own work."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+import tilewise as tw
+from tilewise.bench.case import Case, Inputs
+from tilewise.bench.environment import using, using_kernels
+from tilewise.bench.job import Job
+from tilewise.bench.providers import TilewiseCall
+from tilewise.bench.reference import Reference, StepReference
+from tilewise.bench.report import Table
+from tilewise.bench.servers import step_calls
+from tilewise.bench.steps import Step
+from tilewise.bench.timing import Replay, median_milliseconds
+
+
+def measure_tuning(job: Job) -> bool:
+    print("Seconds to tune all passes with an empty cache. Then the built-in and the tuned configuration take turns.")
+    table = Table("seconds", "candidates", "built in, ms", "tuned, ms", "speed-up", "")
+    for case in job.cases:
+        with tempfile.TemporaryDirectory() as cache, using_kernels(case.cuda_kernels):
+            (_compare_step if case.step else _compare_passes)(case, job, _Comparison(case, cache, table))
+        torch.cuda.empty_cache()
+    return True
+
+
+class _Comparison:
+    """Nothing is tuned in the folder "built_in"."""
+
+    def __init__(self, case: Case, cache: str, table: Table) -> None:
+        self._case, self._cache, self._table = case, cache, table
+
+    def under(self, folder: str, call: Callable[[], Any]) -> Any:
+        with using("TILEWISE_CACHE_DIR", f"{self._cache}/{folder}"):
+            return call()
+
+    def tune(self, *tensors: torch.Tensor, **arguments: Any) -> None:
+        start = time.perf_counter()
+        self._found = list(self.under("tuned", partial(tw.tune, *tensors, **arguments)).values())
+        self._seconds = time.perf_counter() - start
+
+    def time(self, mode: str, calls: dict[str, Callable[[], Any]], count: int = 1) -> None:
+        times, found = median_milliseconds(calls, self._case.device), self._found[mode != "fwd"]
+        cells = [f"{self._seconds:.1f}", str(found.candidates), *(f"{times[name] / count:.4f}" for name in _FOLDERS)]
+        choice = "(built in)" if found.is_built_in else f"({found.config})"
+        self._table.row(self._case, mode, *cells, f"{times['built_in'] / times['tuned']:.3f}x", choice)
+
+
+_FOLDERS = ("built_in", "tuned")
+
+
+def _compare_passes(case: Case, job: Job, comparison: _Comparison) -> None:
+    inputs = Inputs.random(case)
+    call, reference = TilewiseCall(case, inputs), Reference(inputs)
+    tensors = (call.laid_out(x).detach().requires_grad_(list(job.modes) != ["fwd"]) for x in inputs[:3])
+    comparison.tune(*tensors, **call.arguments(inputs.term.tensors))
+    for mode in job.modes:
+        one_pass = comparison.under("tuned", partial(call.passes().prepare, mode))
+        calls: dict[str, Callable[[], Any]] = {name: partial(comparison.under, name, one_pass) for name in _FOLDERS}
+        reference.check(calls["tuned"]())
+        comparison.time(mode, calls)
+
+
+def _compare_step(case: Case, _: Job, comparison: _Comparison) -> None:
+    step = Step.random(case)
+    attends = step_calls(case, step)
+    comparison.tune(*attends[0].args, **attends[0].keywords)
+    replays = {
+        name: Replay([partial(comparison.under, name, attend) for attend in attends], graphed=case.device == "cuda")
+        for name in _FOLDERS
+    }
+    StepReference(step).check(replays["tuned"]().flatten(0, -3))
+    comparison.time("fwd", dict(replays), replays["tuned"].count)

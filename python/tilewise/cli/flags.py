@@ -1,0 +1,9 @@
+"""What the command lines share."""
+
+import argparse
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
