@@ -11,12 +11,11 @@ _HEAD_START_CYCLES = 20_000_000
 def seconds_per_call(call: Callable[[], object], repeats: int, device: torch.device) -> float:
     """On a GPU, without the host's time, if that is short enough for all calls to be queued within 10 ms."""
     if device.type != "cuda":
-        wait = (lambda: None) if device.type == "cpu" else (lambda: torch.accelerator.synchronize(device))
-        wait()
+        _wait_for(device)
         begun = time.perf_counter()
         for _ in range(repeats):
             call()
-        wait()
+        _wait_for(device)
         return (time.perf_counter() - begun) / repeats
 
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -30,3 +29,8 @@ def seconds_per_call(call: Callable[[], object], repeats: int, device: torch.dev
         end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / 1e3 / repeats
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -25,8 +25,8 @@ def list_cache() -> None:
         dims = f"D {key.head_dim} and {key.value_dim}, groups of {key.group}"
         print(f"  {key.pass_name} on {key.kernels}:", "; ".join(filter(None, [key.mask, key.features, key.dtypes])))
         print(f"    {dims}, {sizes}: {entry.config} ({comparison(entry.seconds, entry.built_in_seconds)})")
-    for path, entry, fault in files:
-        if entry is None:
+    for path, _, fault in files:
+        if fault:
             print(f"\nignored {path!r}: {fault}")
 
 

@@ -54,7 +54,7 @@ class Problem(NamedTuple):
         if self.page_size and self.mode != "decode":
             raise ValueError("--page-size is set without a cache; expected --mode decode")
         rng = torch.Generator(device).manual_seed(0)
-        integers = {"dtype": torch.int32, "device": device}
+        integers: dict[str, Any] = {"dtype": torch.int32, "device": device}
 
         def random(dtype: str, rows: tuple[int, ...], heads: int, dim: int) -> Tensor:
             x = torch.randn(*rows, heads, dim, generator=rng, device=device, dtype=dtype_to_draw(dtype))
@@ -99,7 +99,7 @@ def add_problem_flags(parser: argparse.ArgumentParser) -> None:
         text = "; ".join(filter(None, [text, "" if default is None else f"default: {default}"]))
         group.add_argument(flag, nargs="+", default=[default], help=text, **details)
 
-    count = {"type": positive, "metavar": "N"}
+    count: dict[str, Any] = {"type": positive, "metavar": "N"}
     add("--mode", "fwd_bwd", "decode runs over a cache with lengths", choices=("fwd", "fwd_bwd", "decode"))
     add("--mask", "causal", "any of %(choices)s", choices=FAMILY_NAMES, metavar="NAME")
     add("--window-size", None, "how many keys a query sees under the causal mask, its own included", **count)
