@@ -5,11 +5,18 @@ from collections.abc import Callable
 from torch import Tensor
 
 
+def unexpanded(tensor: Tensor) -> Tensor:
+    """A view in which each expanded axis has one element."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
 def copy_unexpanded(tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor:
     """What was expanded stays so: that saves memory, and the size of a plan's analysis depends on it."""
     if 0 not in tensor.stride():
         return copy(tensor)
-    return copy(tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]).expand(tensor.shape)
+    return copy(unexpanded(tensor)).expand(tensor.shape)
 
 
 def stored(tensor: Tensor) -> Tensor:
