@@ -82,7 +82,7 @@ if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
     src/python/choosing.cpp src/python/convert.cpp src/python/dlpack.cpp src/python/module.cpp
-    src/python/shortcut.cpp src/python/tuning.cpp)
+    src/python/shortcut.cpp src/python/tile_lists.cpp src/python/tuning.cpp)
   target_include_directories(_core PRIVATE src)
   target_link_libraries(_core PRIVATE tilewise)
   install(TARGETS _core LIBRARY DESTINATION tilewise)

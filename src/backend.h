@@ -10,6 +10,7 @@
 #include "mask/chunks.h"
 #include "mask/evictions.h"
 #include "mask/plan.h"
+#include "mask/tile_lists.h"
 #include "tilewise/attention.h"
 #include "tuning/config.h"
 #include "tuning/key.h"
@@ -54,6 +55,8 @@ class Backend {
 
   // One stored plan, or the two of an analysis.
   virtual void build(std::span<const mask::Plan> plans, Device device, const Resources& resources) const = 0;
+  virtual void list(const mask::TileLists& lists, mask::TileLists::Step step, const mask::Program& program,
+                    Device device, const Resources& resources) const = 0;
 
   // `reserve` takes from a counting arena exactly what `run` takes from the real one. Its plan is not built.
   virtual void reserve(const Call& call, const mask::Plan& plan, int threads, Arena& workspace) const = 0;

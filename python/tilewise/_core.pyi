@@ -1,5 +1,6 @@
 """The C++ core. It views tensors without owning them, so callers keep them alive."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -114,6 +115,25 @@ def stored_kernels() -> tuple[int, int]:
 
 def clear_configs() -> int: ...
 def clear_kernels() -> int: ...
+
+class TileLister:
+    """Builds the forward plan and, given a second (queries, keys), the backward one. See src/mask/tile_lists.h."""
+
+    def __init__(
+        self,
+        mask: Mask | None,
+        shape: Shape,
+        layout: Layout,
+        tiles: Sequence[tuple[int, int]],
+        like: Tensor,
+        stream: int,
+        threads: int,
+    ) -> None: ...
+    def strips_shape(self, plan: int, /) -> list[int]: ...
+    def most(self, plan: int, /) -> list[int]: ...
+    def count(self, plan: int, strips: Tensor, totals: Tensor, /) -> None: ...
+    def fill(self, plan: int, strips: Tensor, tiles: Tensor, bitmaps: Tensor, /) -> None: ...
+
 def attend(
     q: Tensor,
     k: Tensor,

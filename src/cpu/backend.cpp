@@ -96,6 +96,14 @@ class CpuBackend final : public Backend {
     for (const mask::Plan& plan : plans) mask::build_on_host(plan, resources.threads);
   }
 
+  void list(const mask::TileLists& lists, mask::TileLists::Step step, const mask::Program& program, Device /*device*/,
+            const Resources& resources) const override {
+    if (step == mask::TileLists::Step::fill) {
+      return parallel_for(lists.tasks(step), resources.threads, [&](i64 task, int) { lists.fill(program, task); });
+    }
+    for (i64 task = 0; task < lists.tasks(step); ++task) lists.count(task);
+  }
+
   void reserve(const Call& call, const mask::Plan& plan, int threads, Arena& workspace) const override {
     const auto reserve_pass = call.pass() == Pass::forward ? reserve_forward : reserve_backward;
     reserve_pass(call, plan, threads, workspace);

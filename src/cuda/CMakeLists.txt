@@ -13,7 +13,7 @@ file(GLOB_RECURSE device_files RELATIVE ${root} CONFIGURE_DEPENDS device/*.cuh d
 set(shared_files
   cache/writes.h core/float_types.h core/portable.h precision/scales.h
   mask/chunks.h mask/evictions.h mask/gate.h mask/geometry.h mask/integers.h mask/pages.h
-  mask/program.h mask/sequences.h mask/tile_map.h scores/floats.h scores/inputs.h scores/terms.h)
+  mask/program.h mask/sequences.h mask/tile_lists.h mask/tile_map.h scores/floats.h scores/inputs.h scores/terms.h)
 set(EMBEDDED_FILES "")
 foreach(name IN LISTS device_files shared_files)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${root}/${name})

@@ -101,6 +101,11 @@ class CudaBackend : public Backend {
     build_plans(plans, stream_on(device, resources));
   }
 
+  void list(const mask::TileLists& lists, mask::TileLists::Step step, const mask::Program& program, Device device,
+            const Resources& resources) const override {
+    launch_listing(lists, step, program, Stream(device.index, resources.stream));
+  }
+
   void reserve(const Call& call, const mask::Plan& plan, int /*threads*/, Arena& workspace) const override {
     const Launches unused(call, plan, machine_of(call.problem.device()), workspace);
   }

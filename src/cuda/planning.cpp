@@ -29,6 +29,13 @@ void build_plans(std::span<const mask::Plan> plans, const Stream& stream) {
   module.launch("order_strips", warp_per(maps.stored_strips()), &maps);
 }
 
+void launch_listing(const mask::TileLists& lists, mask::TileLists::Step step, const mask::Program& program,
+                    const Stream& stream) {
+  const Module module(stream, listing_source(program));
+  if (step == mask::TileLists::Step::count) return module.launch("count_tiles", warp_per(lists.tasks(step)), &lists);
+  module.launch("list_tiles", warp_per(lists.tasks(step)), &lists, program.leaves.data());
+}
+
 void launch_evictions(const mask::Evictions& job, const Stream& stream) {
   // Finding where a segment stands may take a look at every rank, so there must not be too many.
   const int segment = round_up(static_cast<int>(std::sqrt(job.keys)), kWarp);

@@ -129,6 +129,10 @@ std::string planning_source(const mask::Program& program) {
   return VariantText().program(program.ops).read_by(gated ? "gate_planning.cuh" : "planning.cuh");
 }
 
+std::string listing_source(const mask::Program& program) {
+  return VariantText().program(program.ops).read_by("listing.cuh");
+}
+
 std::string choosing_source() { return VariantText().read_by("choosing.cuh"); }
 
 std::string term_gradients_source() { return VariantText().read_by("term_gradients.cuh"); }

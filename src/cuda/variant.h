@@ -21,6 +21,7 @@ struct Variant {
 
 std::string attention_source(const Variant& variant);
 std::string planning_source(const mask::Program& program);
+std::string listing_source(const mask::Program& program);
 std::string choosing_source();
 std::string term_gradients_source();
 std::string copy_source();

@@ -60,6 +60,21 @@ struct Alone {
   // Other ranks may do so to the same word at once.
   TILEWISE_INLINE static void set_bits(u32& word, u32 bits) { word |= bits; }
 
+  // Adds to a total, and returns what it was. On a GPU, other teams may do so at once.
+  TILEWISE_INLINE static u64 take(u64& total, u64 count) { return (total += count) - count; }
+
+  // Of 32 x 32 bits, whose rows the ranks share out.
+  TILEWISE_INLINE static void transpose(u32 (&rows)[32]) {
+    u32 low = 0x0000FFFF;
+    for (int size = 16; size > 0; size /= 2, low ^= low << size) {
+      for (int row = 0; row < 32; row = (row + size + 1) & ~size) {
+        const u32 difference = (rows[row] >> size ^ rows[row + size]) & low;
+        rows[row] ^= difference << size;
+        rows[row + size] ^= difference;
+      }
+    }
+  }
+
   template <class T, class Combine>
   TILEWISE_INLINE static T reduce(T value, Combine /*combine*/) {
     return value;

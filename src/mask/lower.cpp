@@ -382,6 +382,17 @@ std::array<Plan, 2> lay_out_analysis(const Mask& mask, const Shape& shape, const
           tiles[1] == TileShape{} ? Plan{} : cut_into_tiles(lowered, Pass::backward, tiles[1], storage)};
 }
 
+std::vector<Plan> lay_out_stored_plans(const Mask& mask, const Shape& shape, const Layout& layout,
+                                       std::span<const TileShape> tiles, Arena& storage) {
+  Plan lowered = lower(mask, shape, layout, storage);
+  lowered.tiles.stored = lowered.needs_building = true;
+  std::vector<Plan> plans;
+  for (const TileShape tile : tiles) {
+    plans.push_back(cut_into_tiles(lowered, plans.empty() ? Pass::forward : Pass::backward, tile, storage));
+  }
+  return plans;
+}
+
 bool is_cut_by_bias(const Mask& mask, const Shape& shape, const Layout& layout) {
   return with_most_keys(shape, mask, layout, kMaxLength).keys != shape.keys;
 }

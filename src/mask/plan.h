@@ -1,6 +1,7 @@
 // A plan is all that a kernel knows of a mask: the tiles to visit, and a program that gives the bits of partial ones.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "core/arena.h"
@@ -53,6 +54,10 @@ Plan lay_out_plan(const Problem& problem, Pass pass, TileShape tile, Arena& stor
 // for the backward tile, that plan is empty.
 std::array<Plan, 2> lay_out_analysis(const Mask& mask, const Shape& shape, const Layout& layout,
                                      const std::array<TileShape, 2>& tiles, Arena& storage);
+
+// For TileLists: the forward plan and, given a second tile, the backward one. They are stored whatever the mask is.
+std::vector<Plan> lay_out_stored_plans(const Mask& mask, const Shape& shape, const Layout& layout,
+                                       std::span<const TileShape> tiles, Arena& storage);
 
 // Whether a cache's Shape::keys is less than the mask alone makes it. An analysis does not record that, so such a
 // problem neither makes nor uses one.

@@ -135,7 +135,7 @@ template <class Team = Alone, class Program>
 TILEWISE_INLINE Cover inspect(const Program& program, Slice slice, Rect rect) {
   constexpr int kWords = 4;
   Cover found{false, false};
-  for (int query = rect.queries.begin; query < rect.queries.end; query += kWords * kWordBits) {
+  for (int query = rect.queries.begin & -kWordBits; query < rect.queries.end; query += kWords * kWordBits) {
     const auto inside = Bits<kWords>::of(rect.queries, query);
     for (int key = rect.keys.begin; key < rect.keys.end && !found.mixed(); key += Team::kSize) {
       const auto visible = column<kWords>(program, slice, min(key + Team::rank(), rect.keys.end - 1), query);

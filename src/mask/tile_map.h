@@ -23,7 +23,7 @@ struct TileMap {
   static constexpr int kFewQueries = 32;
 
   Sequences sequences;
-  Tiling owned, visited;  // the side that strips own, and the other; tiles of queries are multiples of 32
+  Tiling owned, visited;  // the side that strips own, and the other; tiles of queries are 16 or multiples of 32
   int strips;             // the ids of `owned` in a batch entry
   int words_per_strip;    // enough for the longest sequence that the tensors could hold
 

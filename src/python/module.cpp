@@ -13,6 +13,7 @@
 #include "python/convert.h"
 #include "python/running.h"
 #include "python/shortcut.h"
+#include "python/tile_lists.h"
 #include "python/tuning.h"
 #include "tilewise/cache.h"
 #include "tilewise/survey.h"
@@ -229,6 +230,7 @@ void define(nb::module_& module) {
   define_choosing(module);
   define_shortcut(module);
   define_tuning(module);
+  define_tile_lists(module);
   // os.environ takes a microsecond to find that a name is absent.
   module.def("setting", setting);
   module.def("cuda_refusal", [](int index) { return refusal(Device{Device::Kind::cuda, index}); });

@@ -344,6 +344,11 @@ TEST(KernelBuild, PlanningWithAGatesThreshold) {
   expect_clean(planning_source({.ops = {Op::band, Op::ids, Op::both, Op::kept_blocks, Op::both}}), 90);
 }
 
+TEST(KernelBuild, Listing) {
+  using mask::Op;
+  expect_clean(listing_source({.ops = {Op::band, Op::ids, Op::both, Op::dense, Op::either}}), 90);
+}
+
 TEST(KernelBuild, Helpers) {
   for (const std::string& source : {copy_source(), term_gradients_source(), choosing_source(), writing_source()})
     expect_clean(source, 80);

@@ -13,6 +13,8 @@ struct WarpTeam {
   TILEWISE_INLINE static u32 ballot(bool condition) { return lanes_where(condition); }
   TILEWISE_INLINE static void sync() { __syncwarp(); }
   TILEWISE_INLINE static void set_bits(u32& word, u32 bits) { atomicOr(&word, bits); }
+  TILEWISE_INLINE static u64 take(u64& total, u64 count) { return atomicAdd(&total, count); }
+  TILEWISE_INLINE static void transpose(u32 (&rows)[1]) { rows[0] = transpose_bits(rows[0]); }
 
   template <class T, class Combine>
   TILEWISE_INLINE static T reduce(T value, Combine combine) {

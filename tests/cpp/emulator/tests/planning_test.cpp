@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend.h"
+#include "built_lists.h"
 #include "built_plan.h"
 #include "experiment.h"
 #include "random_gates.h"
@@ -69,6 +70,14 @@ TEST_P(EmulatedPlans, AreThoseOfTheCpu) {
       mask::RandomMasks& random = leaf.random();
       expect_same_plans(leaf.known().mask, random.shape(), random.layout(), {any_tile(random), any_tile(random)});
     }
+  }
+}
+
+TEST_P(EmulatedPlans, AreListedWithTheirBits) {
+  for (unsigned seed = 0; seed < 2; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const AnyLeaf leaf({400 + seed, GetParam(), 70, 200}, static_cast<int>(3 * seed) + static_cast<int>(GetParam()));
+    expect_true_lists(leaf.known(), leaf.random(), {{64, seed == 0 ? 8 : 64}, {seed == 0 ? 16 : 64, 32}}, kSm80);
   }
 }
 
