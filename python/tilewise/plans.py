@@ -15,6 +15,7 @@ from tilewise._mask import Mask, MaskLike, require_mask
 from tilewise._pins import LayoutPin
 from tilewise._tracing import is_tracing
 from tilewise.backends import native
+from tilewise.backends.triton.lists import keep_lists
 from tilewise.masks import window
 
 if TYPE_CHECKING:
@@ -97,9 +98,10 @@ def plan(
     q, k = require_tokens("q", q, layout), require_tokens("k", k, layout)
     shape = Shape.of(q, k, layout)
     snapshot = mask._unplanned()._copied(torch.clone)._evaluated(shape, layout, q.device)
-    # A traced graph cannot size the analysis, and the reference back end has no use for one.
-    if not is_tracing():
-        call = Call(q, k, k, snapshot, layout)
-        if call.problem.refusal() is None:
-            return Plan(snapshot, shape, layout, given, *native.plan(call))
-    return Plan(snapshot, shape, layout, given, q.new_empty(0, dtype=torch.uint8), _NO_TILES)
+    # A traced graph cannot size the analysis.
+    if is_tracing():
+        return Plan(snapshot, shape, layout, given, q.new_empty(0, dtype=torch.uint8), _NO_TILES)
+    call = Call(q, k, k, snapshot, layout)
+    storage, tiles = (q.new_empty(0, dtype=torch.uint8), _NO_TILES) if call.problem.refusal() else native.plan(call)
+    keep_lists(storage)
+    return Plan(snapshot, shape, layout, given, storage, tiles)

@@ -9,12 +9,19 @@ import pytest
 os.environ.setdefault("TILEWISE_WATCHDOG", "1")
 # Threads that spin while they wait make every small operation crawl once workers share cores. Read as PyTorch loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# So do those of NumPy's products, which Triton's interpreter calls.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Inductor has next to nothing to compile here, and would start a process for each core.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 pytest.register_assert_rewrite("support")
 
 import torch  # noqa: E402
+from support import interpreter  # noqa: E402
 from support.targets import CPU, CUDA, REFERENCE, cases, with_portable  # noqa: E402
+
+# Read as Triton loads, so one process cannot both interpret and compile.
+if not torch.cuda.device_count():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 def pytest_addoption(pluginmanager):
@@ -55,4 +62,6 @@ def small_gathers(monkeypatch):
 @pytest.fixture(params=cases(*with_portable(REFERENCE, CPU, CUDA)))
 def target(request, poisoned_memory):
     """Each back end in its usual dtype. `support.targets.on` chooses others."""
+    if request.param.backend == "triton":
+        interpreter.prepare_for(request.param)
     return request.param

@@ -28,12 +28,12 @@ def no_warnings_yet(monkeypatch):
 
 def test_available_backends_without_a_gpu():
     script = "import tilewise; print(*tilewise.available_backends())"
-    assert run_python(script, CUDA_VISIBLE_DEVICES="") == "cpu reference"
+    assert run_python(script, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="0") == "cpu reference"
 
 
 @pytest.mark.gpu
 def test_available_backends_with_a_gpu():
-    assert tw.available_backends() == ["cuda", "cpu", "reference"]
+    assert tw.available_backends() == ["cuda", "cpu", "triton", "reference"]
 
 
 @on(*NATIVE)
@@ -44,7 +44,7 @@ def test_auto_takes_the_native_back_end(target):
     assert not torch.equal(tw.attention(q, k, v), tw.attention(q, k, v, backend="reference"))
 
 
-@on(CPU.having(torch.float64), CUDA.having(torch.float32))
+@on(CPU.having(torch.float64), CUDA.having(torch.float64))
 def test_auto_falls_back_with_one_warning(target, no_warnings_yet):
     inputs = target.inputs(SIZE)
     with warnings.catch_warnings(record=True) as caught:
@@ -83,7 +83,8 @@ def test_the_support_table_has_every_back_end_and_feature():
 
 
 @on(*NATIVE, *PORTABLE, REFERENCE.having(torch.bfloat16))
-def test_the_support_table_says_what_is_refused(target):
+def test_the_support_table_says_what_is_refused(target, monkeypatch):
+    monkeypatch.setattr("tilewise.backends.triton._is_beyond_the_interpreter", lambda call: False)
     served = {
         name: tw.explain(**feature.example(target), backend=target.backend).backend == target.backend
         for name, feature in FEATURES.items()

@@ -12,6 +12,7 @@ from tilewise._core import UnsupportedError, setting
 from tilewise._trials import autotuning
 from tilewise.backends.native import NativeBackend
 from tilewise.backends.reference import ReferenceBackend
+from tilewise.backends.triton import TritonBackend
 
 
 class Passes(Protocol):
@@ -40,6 +41,7 @@ class Backend(Passes, Protocol):
 _BACKENDS: dict[str, Backend] = {
     "cuda": NativeBackend("cuda"),
     "cpu": NativeBackend("cpu"),
+    "triton": TritonBackend(),
     "reference": ReferenceBackend(),
 }
 # These compile for GPUs. What stands in for their kernels on the CPU is slower than the reference.

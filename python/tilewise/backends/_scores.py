@@ -14,17 +14,22 @@ from tilewise.backends import _dropout
 
 def pivot_factor(call: Call) -> float:
     """What makes logits of `Scores.values` and of pivots; see Outputs::normalizers in include/tilewise/attention.h."""
-    return 1 if _changes_scores(call) else abs(call.problem.scale)
+    return 1 if changes_scores(call) else abs(call.problem.scale)
 
 
-def _changes_scores(call: Call) -> bool:
+def changes_scores(call: Call) -> bool:
     terms = call.terms
     return any(term is not None for term in (terms.bias, terms.softcap, terms.alibi_slopes, terms.alpha))
 
 
-def _sum_heads(x: Tensor, entries: int) -> Tensor:
+def sum_heads(x: Tensor, entries: int) -> Tensor:
     """[B, H, ...] as [B, entries, ...]."""
     return torch.unflatten(x, 1, (entries, x.shape[1] // entries)).sum(2)
+
+
+def sink_gradients(sinks: Tensor, lse: Tensor, row_sums: Tensor) -> Tensor:
+    shares = (sinks[:, None].to(lse.dtype) - lse).exp()
+    return -(shares * row_sums).masked_fill(lse == -math.inf, 0).sum((0, 2))
 
 
 class Scores:
@@ -48,7 +53,7 @@ class Scores:
         if call.precision.q_descale is not None or call.precision.k_descale is not None:
             products *= self.factor(call.precision.q_descale) * self.factor(call.precision.k_descale)
         self.values = (
-            self._with_terms(products) if _changes_scores(call) else products * math.copysign(1, call.problem.scale)
+            self._with_terms(products) if changes_scores(call) else products * math.copysign(1, call.problem.scale)
         )
 
     def of_queries(self, x: Tensor) -> Tensor:
@@ -62,7 +67,7 @@ class Scores:
 
     def to_keys(self, gradient: Tensor) -> Tensor:
         """The adjoint of `of_keys`."""
-        return _sum_heads(gradient, self._call.k.shape[2]).transpose(1, 2)
+        return sum_heads(gradient, self._call.k.shape[2]).transpose(1, 2)
 
     def factor(self, given: Factor) -> Tensor | float:
         """The span's part of a descale or an out_scale."""
@@ -87,7 +92,7 @@ class Scores:
         queries, keys, own = self._span.queries, self._span.keys, self._span.entries
         if into.d_bias is not None:
             part = self._part_of_bias(into.d_bias)
-            part += _sum_heads(d_logits, part.shape[1]).sum_to_size(part.shape)
+            part += sum_heads(d_logits, part.shape[1]).sum_to_size(part.shape)
         d_products = d_logits * self._cap_slope * self._call.problem.scale
         own(into.dq)[:, queries] = (d_products @ self.k).transpose(1, 2)
         own(into.dk)[:, keys] = self.to_keys(d_products.mT @ self.q)

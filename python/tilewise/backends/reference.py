@@ -9,7 +9,7 @@ from torch import Tensor
 from tilewise._call import Call, Gradients, Outputs, Saved
 from tilewise._layout import Span
 from tilewise._precision import FLOAT8, rounded
-from tilewise.backends._scores import Scores, pivot_factor
+from tilewise.backends._scores import Scores, pivot_factor, sink_gradients
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -52,11 +52,6 @@ def _backward(
     row_sums += (weights * d_weights if out is None else d_out * scores.of_queries(out)).sum(-1)
     span.entries(into.dv)[:, span.keys] = scores.to_keys((weights * factors).mT @ d_out)
     scores.differentiate(weights * (d_weights - row_sums[..., None]), into)
-
-
-def _sink_gradients(sinks: Tensor, lse: Tensor, row_sums: Tensor) -> Tensor:
-    shares = (sinks[:, None].to(lse.dtype) - lse).exp()
-    return -(shares * row_sums).masked_fill(lse == -math.inf, 0).sum((0, 2))
 
 
 class ReferenceBackend:
@@ -104,4 +99,4 @@ class ReferenceBackend:
         if into.d_bias is not None and d_bias is not None:
             into.d_bias.copy_(d_bias)
         if into.d_sinks is not None and call.terms.sinks is not None:
-            into.d_sinks.copy_(_sink_gradients(call.terms.sinks, lse, row_sums))
+            into.d_sinks.copy_(sink_gradients(call.terms.sinks, lse, row_sums))

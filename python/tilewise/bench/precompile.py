@@ -14,7 +14,7 @@ import torch
 from tilewise.bench.case import Case, Inputs
 from tilewise.bench.environment import using_kernels
 from tilewise.bench.job import Job
-from tilewise.bench.providers import flex, tilewise
+from tilewise.bench.providers import PROVIDERS, tilewise
 from tilewise.bench.report import name_of, reason
 from tilewise.bench.servers import formulations
 from tilewise.bench.steps import Step
@@ -26,7 +26,7 @@ _MOST_CACHED_TOKENS = 1 << 17
 
 def precompile(jobs: Sequence[Job]) -> None:
     """Returns once the workers have ended, so that none disturbs a timing."""
-    # tilewise releases the GIL while it compiles. Inductor does not, and needs processes, which are slow to start.
+    # tilewise releases the GIL while it compiles. Triton and Inductor need processes, which are slow to start.
     work = _modes_by_case(jobs, "tilewise")
     # The threads share one environment, which may change only while none runs.
     for kernels in dict.fromkeys(case.cuda_kernels for case in work):
@@ -34,7 +34,8 @@ def precompile(jobs: Sequence[Job]) -> None:
         with using_kernels(kernels):
             _compile("tilewise", _run_tilewise, ThreadPoolExecutor, share)
     processes = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"))
-    _compile("flex", _run_flex, processes, _modes_by_case(jobs, "flex"))
+    for provider in ("triton", "flex"):
+        _compile(provider, partial(_run_in_process, provider), processes, _modes_by_case(jobs, provider))
 
 
 def _modes_by_case(jobs: Sequence[Job], provider: str) -> dict[Case, set[str]]:
@@ -77,9 +78,9 @@ def _run_tilewise(case: Case, modes: set[str]) -> None:
         passes.prepare("fwd" if modes == {"fwd"} else "bwd")()
 
 
-def _run_flex(case: Case, modes: set[str]) -> None:
+def _run_in_process(provider: str, case: Case, modes: set[str]) -> None:
     torch.set_num_threads(1)
-    passes = flex(case, Inputs.random(case))
+    passes = PROVIDERS[provider](case, Inputs.random(case))
     # Building a block mask leaves gigabytes in the allocator, which the other processes need.
     torch.cuda.empty_cache()
     for mode in modes:

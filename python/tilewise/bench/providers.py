@@ -21,8 +21,8 @@ from tilewise.bench.terms import Tensors
 class TilewiseCall:
     """A case in tilewise's terms."""
 
-    def __init__(self, case: Case, inputs: Inputs) -> None:
-        self._case, self._inputs = case, inputs
+    def __init__(self, case: Case, inputs: Inputs, backend: str | None = None) -> None:
+        self._case, self._inputs, self._backend = case, inputs, backend or case.device
         self.mask = inputs.family.mask
         self.layout: dict[str, Any] = {}
         if case.packed:
@@ -36,7 +36,7 @@ class TilewiseCall:
 
     def arguments(self, tensors: Tensors) -> dict[str, Any]:
         # A plain mask is planned inside each timed pass, and a named back end never falls back to a slower one.
-        given = {"mask": self.mask, "deterministic": self._case.deterministic, "backend": self._case.device}
+        given = {"mask": self.mask, "deterministic": self._case.deterministic, "backend": self._backend}
         return given | self.layout | self._inputs.precision.arguments | self._inputs.term.arguments(tensors)
 
     def skipped_share(self) -> float:
@@ -63,6 +63,11 @@ class TilewiseCall:
 
 def tilewise(case: Case, inputs: Inputs) -> Passes:
     return TilewiseCall(case, inputs).passes()
+
+
+def triton(case: Case, inputs: Inputs) -> Passes:
+    """tilewise's Triton back end."""
+    return TilewiseCall(case, inputs, "triton").passes()
 
 
 def cudnn(case: Case, inputs: Inputs) -> Passes:
@@ -172,12 +177,16 @@ def _grouped(case: Case) -> bool:
 
 PROVIDERS: dict[str, Callable[[Case, Inputs], Passes]] = {
     "tilewise": tilewise,
+    "triton": triton,
     "cudnn": cudnn,
     "flash": flash,
     "efficient": efficient,
     "flex": flex,
     "sdpa": sdpa,
 }
+
+# Those whose failure fails a run.
+OWN_PROVIDERS = ("tilewise", "triton")
 
 _PEERS_OF_TERMS = {"trained_bias": "efficient"} | dict.fromkeys(("softcap", "alibi", "gate", "trained_gate"), "flex")
 

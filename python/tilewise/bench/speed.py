@@ -6,7 +6,7 @@ from functools import cache
 from tilewise.bench.case import Case, Inputs
 from tilewise.bench.job import Job
 from tilewise.bench.passes import Passes, Results, mode_cost
-from tilewise.bench.providers import PROVIDERS, TilewiseCall
+from tilewise.bench.providers import OWN_PROVIDERS, PROVIDERS, TilewiseCall
 from tilewise.bench.reference import Reference
 from tilewise.bench.report import Table, figure, reason
 from tilewise.bench.terms import THRESHOLD_NAMES
@@ -27,7 +27,7 @@ def _compare(cases: Sequence[Case], job: Job, table: Table) -> bool:
     references = {case: Reference(inputs[case]) for case in cases}
     work = {case: count_work(inputs[case]) for case in cases}
     contestants = [(case, name) for case in cases for name in job.providers(case)]
-    baseline = cases[0], "tilewise"
+    baseline = cases[0], next((name for name in OWN_PROVIDERS if name in job.providers(cases[0])), "tilewise")
 
     @cache
     def bind(case: Case, name: str) -> Passes:
@@ -42,8 +42,8 @@ def _compare(cases: Sequence[Case], job: Job, table: Table) -> bool:
                 references[case].check(call())
                 calls[case, name] = call
             except Exception as error:  # a peer may fail in any way, and the others still deserve their turn
-                passed &= name != "tilewise"
-                table.row(case, mode, name, f"{'FAILED' if name == 'tilewise' else 'skipped'}: {reason(error)}")
+                passed &= name not in OWN_PROVIDERS
+                table.row(case, mode, name, f"{'FAILED' if name in OWN_PROVIDERS else 'skipped'}: {reason(error)}")
         times = median_milliseconds(calls, cases[0].device)
         for (case, name), ms in times.items():
             cells = [figure(mode_cost(mode, case) * work[case].flops / ms / 1e9), figure(ms * 1e6 / work[case].tiles)]

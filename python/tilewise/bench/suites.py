@@ -106,6 +106,12 @@ SUITES = {
         measure_speed,
         [replace(_GPU, mask=mask) for mask in SPARSE_FAMILIES],
     ),
+    "triton": Suite(
+        "the Triton back end under every mask family, beside FlexAttention",
+        measure_speed,
+        [replace(_GPU, mask=mask) for mask in (*DENSE_FAMILIES, *SPARSE_FAMILIES)],
+        ("triton", "flex"),
+    ),
     "blocks": Suite(
         "random block masks beside full attention, and column ranges with and without an all-ones block mask",
         measure_speed,

@@ -66,6 +66,8 @@ def pytest_runtest_call(item):
     def watched(call):
         reason = refusal(call)
         lacking[:] = documented_refusals(target.backend, call) if reason else []
+        if reason and "interpreter" in reason:
+            lacking.append("bf16 in its interpreter")
         return reason
 
     with pytest.MonkeyPatch.context() as patch:
