@@ -34,8 +34,8 @@ def require_bool(name: str, value: object) -> bool:
 def require_int(name: str, value: object, expected: str = "an int") -> int:
     if isinstance(value, bool | Tensor):
         raise wrong_type(name, value, expected)
-    if isinstance(value, int):
-        return value
+    if isinstance(value, int | torch.SymInt):  # the index of a symbol would fix an exported size
+        return value  # type: ignore[return-value]
     try:
         return operator.index(value)  # type: ignore[arg-type]
     except TypeError:
@@ -45,14 +45,19 @@ def require_int(name: str, value: object, expected: str = "an int") -> int:
 def require_number(name: str, value: object, expected: str = "a number") -> float:
     if type(value) is float:
         return value
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, (numbers.Real, torch.SymInt, torch.SymFloat)):
         raise wrong_type(name, value, expected)
     return float(value)
 
 
 def require_position(name: str, value: object, expected: str = "an int") -> int:
     """An int, clipped so that the core can hold it."""
-    return max(-UNBOUNDED, min(require_int(name, value, expected), UNBOUNDED))
+    return clipped(require_int(name, value, expected))
+
+
+def clipped(position: int) -> int:
+    """A symbol is a size, which needs no clipping and would take it as a constraint."""
+    return max(-UNBOUNDED, min(position, UNBOUNDED)) if isinstance(position, int) else position
 
 
 def require_count(name: str, value: object, least: int = 0) -> int:

@@ -9,7 +9,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tilewise._arguments import UNBOUNDED, require_bool, require_count, require_position, require_tensor, wrong_type
+from tilewise._arguments import (
+    UNBOUNDED,
+    clipped,
+    require_bool,
+    require_count,
+    require_position,
+    require_tensor,
+    wrong_type,
+)
 from tilewise._mask import Mask, MaskMod
 from tilewise._top_k import TopK
 
@@ -147,7 +155,7 @@ def top_k(scores: Tensor, k: int, causal: bool = True, documents: Tensor | None 
         if ids.dim() != 2:
             raise ValueError(f"top_k: documents has shape {list(ids.shape)}; expected [B|1, Sk]")
         tensors = (scores, ids)
-    return TopK(tensors, min(require_count("top_k: k", k), UNBOUNDED), require_bool("top_k: causal", causal))
+    return TopK(tensors, clipped(require_count("top_k: k", k)), require_bool("top_k: causal", causal))
 
 
 def from_function(f: MaskMod) -> Mask:
