@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewise._arguments import require_bool, require_like, require_number, wrong_type
+from tilewise._autocast import terms_under_autocast, tokens_under_autocast
 from tilewise._autograd import attend, differentiate
 from tilewise._call import dtype_of_sums
 from tilewise._layout import Layout, Shape, require_layout, require_tokens
@@ -253,9 +254,10 @@ def attention_backward(
     if dropout and dropout_seed is None:
         raise ValueError("dropout_seed is None; expected the seed that was also passed to the forward call")
     *batch, queries, heads, _ = q.shape
+    dtype = checked.dtype_of_out(inputs.q)
 
     def like_out(name: str, value: object) -> Tensor:
-        tensor = require_like(name, value, (*batch, queries, heads, v.shape[-1]), checked.dtype_of_out(q), q.device)
+        tensor = require_like(name, value, (*batch, queries, heads, v.shape[-1]), dtype, q.device)
         return tensor if batch else tensor.unsqueeze(0)
 
     def like_lse(name: str, value: object) -> Tensor:
@@ -315,6 +317,7 @@ def _require_inputs(
         mask = require_mask("mask", mask)
         layout = mask._layout_for(layout)
     q, k, v = require_tokens("q", q, layout), require_tokens("k", k, layout), require_tokens("v", v, layout)
+    q, k, v = tokens_under_autocast(q, k, v, backend)
     if isinstance(mask, Deferred) and layout.is_cached and layout.kv_indices is None:
         # The order of a list, and whether there is one, depend on the batch, and so would the last bits.
         is_free = not (deterministic or torch.are_deterministic_algorithms_enabled())
@@ -322,4 +325,5 @@ def _require_inputs(
             layout, mask = Layout(*layout[:4], listed[0]), listed[1]
     if mask is not None and (mask._pins or isinstance(mask, Deferred)):
         mask = mask._evaluated(Shape.of(q, k, layout), layout, q.device)
-    return Inputs(q, k, v, mask, layout, scale, deterministic, backend, require_terms(q, layout, *terms), precision)
+    checked = terms_under_autocast(q, require_terms(q, layout, *terms))
+    return Inputs(q, k, v, mask, layout, scale, deterministic, backend, checked, precision)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tilewise import _core
 from tilewise._arguments import require_int
+from tilewise._autocast import tokens_under_autocast
 from tilewise._call import Call
 from tilewise._layout import Layout, Shape, require_layout, require_tokens
 from tilewise._mask import Mask, MaskLike, require_mask
@@ -101,6 +102,7 @@ def plan(
     # A traced graph cannot size the analysis.
     if is_tracing():
         return Plan(snapshot, shape, layout, given, q.new_empty(0, dtype=torch.uint8), _NO_TILES)
+    q, k, _ = tokens_under_autocast(q, k, k)
     call = Call(q, k, k, snapshot, layout)
     storage, tiles = (q.new_empty(0, dtype=torch.uint8), _NO_TILES) if call.problem.refusal() else native.plan(call)
     keep_lists(storage)

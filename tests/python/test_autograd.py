@@ -51,7 +51,7 @@ def test_activation_checkpointing(target):
     assert_accurate(results, inputs, known.visible)
 
 
-def test_autocast_changes_nothing(target):
+def test_autocast_changes_nothing_that_kernels_serve(target):
     inputs = target.inputs(SIZE)
     with torch.autocast(target.device, torch.float16):
         results = target.run(inputs)
