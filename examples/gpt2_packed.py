@@ -7,11 +7,11 @@ model. It needs `pip install transformers`, downloads 350 MB, and runs in float3
 import sys
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy
-from transformers import AttentionInterface, AutoTokenizer, GPT2LMHeadModel
+from transformers import AutoTokenizer, GPT2LMHeadModel
 
-import tilewise as tw
+import tilewise.integrations.transformers  # noqa: F401  # registers attn_implementation="tilewise"
 
 MODEL = "distilbert/distilgpt2"
 TOLERANCE = 1e-4
@@ -37,28 +37,6 @@ TEXTS = {
 }
 
 
-def tilewise_attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    plan: tw.Plan,
-    scaling: float,
-    dropout: float,
-    **_: object,
-) -> tuple[Tensor, None]:
-    """transformers passes [batch, heads, tokens, head dim], and hands on keywords given to the model, like `plan`."""
-    if dropout:
-        raise ValueError("this attention has no dropout; call model.eval() or set attn_pdrop to 0")
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    return tw.attention(q, k, v, mask=plan, scale=scaling), None
-
-
-AttentionInterface.register("tilewise", tilewise_attention)
-
-
 def next_token_loss(logits: Tensor, text: Tensor) -> Tensor:
     return cross_entropy(logits[:-1], text[1:])
 
@@ -67,14 +45,8 @@ def losses_packed(model: GPT2LMHeadModel, texts: list[Tensor]) -> Tensor:
     lengths = [len(text) for text in texts]
     tokens = torch.cat(texts)[None]
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
-    document = torch.repeat_interleave(torch.tensor(lengths))[None]
-
-    # All layers share one analysis of the mask, which needs only the shape and type of their queries and keys.
-    heads = model.config.n_head
-    like = torch.empty(*tokens.shape, heads, model.config.n_embd // heads)
-    plan = tw.plan(tw.causal() & tw.documents(document), like, like)
-
-    logits = model(tokens, position_ids=positions, plan=plan, use_cache=False).logits[0]
+    # Each text's positions start from 0, and that is all the model needs to keep the texts apart.
+    logits = model(tokens, position_ids=positions, use_cache=False).logits[0]
     return torch.stack([next_token_loss(piece, text) for piece, text in zip(logits.split(lengths), texts, strict=True)])
 
 

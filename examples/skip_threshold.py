@@ -40,7 +40,7 @@ def tilewise_attention(
     return out, None
 
 
-AttentionInterface.register("tilewise", tilewise_attention)
+AttentionInterface.register("tilewise_skipping", tilewise_attention)
 
 
 @torch.inference_mode()
@@ -57,7 +57,7 @@ def report(model: PreTrainedModel, tokens: Tensor, thresholds: list[float]) -> b
     """Prints the table. Returns whether, with no threshold, tilewise agrees with the model's own attention."""
     stock = perplexity(model, tokens)
     print(f"{len(tokens)} tokens; the model's own attention gives perplexity {stock:.4f}")
-    model.set_attn_implementation("tilewise")
+    model.set_attn_implementation("tilewise_skipping")
     print(f"{'threshold':>9}{'tiles skipped':>15}{'perplexity':>12}{'change':>9}")
     for threshold in (None, *thresholds):
         counts = tw.TileCounts()

@@ -1,6 +1,8 @@
 """The two passes under autograd: a Function in eager mode, and the costlier operators under the compiler."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,17 +16,32 @@ from tilewise._tracing import is_tracing
 from tilewise.tile_counts import TileCounts
 
 _DIFFERENTIABLE_TERMS = len(NO_TERMS.differentiable)
+_saves_normalizers = ContextVar("saves_normalizers", default=True)
+
+
+@contextmanager
+def saving_only_lse() -> Iterator[None]:
+    """Eager calls then keep one float a row for the backward pass, not three, and have `attention_backward`'s limit."""
+    if is_tracing():
+        yield
+        return
+    token = _saves_normalizers.set(False)
+    try:
+        yield
+    finally:
+        _saves_normalizers.reset(token)
 
 
 def _differentiable(inputs: Inputs) -> tuple[Tensor | None, ...]:
     return inputs[:3] + inputs.terms.differentiable
 
 
-def _save(ctx: Any, flat: Sequence[Any], outputs: Sequence[Any]) -> None:
+def _save(ctx: Any, flat: Sequence[Any], outputs: Sequence[Any], with_normalizers: bool = True) -> None:
     cu_seqlens, tensors, *ctx.settings = flat[SINGLE_TENSORS:]
     ctx.cu_seqlens_count = len(cu_seqlens)
     # Saving every tensor makes autograd object if one changes before the backward pass.
-    ctx.save_for_backward(*outputs[:3], *flat[:SINGLE_TENSORS], *cu_seqlens, *tensors)
+    normalizers = outputs[2] if with_normalizers else None
+    ctx.save_for_backward(*outputs[:2], normalizers, *flat[:SINGLE_TENSORS], *cu_seqlens, *tensors)
     ctx.mark_non_differentiable(outputs[2])
     ctx.set_materialize_grads(False)
 
@@ -34,7 +51,7 @@ def _restore(ctx: Any, d_out: Tensor | None) -> tuple[Tensor, list[Tensor], Inpu
     out, lse, normalizers, *rest = ctx.saved_tensors
     end = SINGLE_TENSORS + ctx.cu_seqlens_count
     inputs = Inputs.unflattened((*rest[:SINGLE_TENSORS], rest[SINGLE_TENSORS:end], rest[end:], *ctx.settings))
-    return torch.zeros_like(out) if d_out is None else d_out, [out, lse, normalizers], inputs
+    return torch.zeros_like(out) if d_out is None else d_out, present([out, lse, normalizers]), inputs
 
 
 class _Attention(torch.autograd.Function):
@@ -43,7 +60,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, counts_tiles: bool, inputs: Inputs, *_: Tensor | None) -> tuple[Tensor | None, ...]:
         outputs = forward(counts_tiles, True, inputs)
-        _save(ctx, inputs.flattened(), outputs)
+        _save(ctx, inputs.flattened(), outputs, _saves_normalizers.get())
         return tuple(outputs)
 
     @staticmethod

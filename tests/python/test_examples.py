@@ -1,11 +1,11 @@
 """The examples run, and their checks fail when attention is wrong."""
 
-import os
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
+from support.pretrained import require_pretrained
 
 import tilewise as tw
 
@@ -23,20 +23,12 @@ def run(example):
 
 @pytest.fixture(scope="module")
 def distilgpt2():
-    """CI must run the real model. Elsewhere, having no way to get it is a reason to skip."""
-    try:
-        import transformers
-
-        transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
-    except (ImportError, OSError) as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"distilgpt2 is out of reach: {error}")
+    require_pretrained("distilbert/distilgpt2")
 
 
 @pytest.fixture
 def leaky_documents(monkeypatch):
-    monkeypatch.setattr(tw, "documents", lambda ids: tw.causal())
+    monkeypatch.setattr(tw, "documents", lambda *ids: tw.causal())
 
 
 def test_packed_documents(capsys):

@@ -1,0 +1,1 @@
+"""tilewise inside other libraries. Importing a module registers it there."""
