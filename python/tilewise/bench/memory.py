@@ -23,7 +23,7 @@ def measure_memory(job: Job) -> bool:
         for mode in job.modes:
             try:
                 # A backward pass also holds what its forward pass saved, so the two are measured together.
-                results, peak = _peak_bytes(passes.prepare("fwd" if mode == "fwd" else "fwd_bwd"), case.device)
+                results, peak = peak_bytes(passes.prepare("fwd" if mode == "fwd" else "fwd_bwd"), case.device)
                 reference.check(results)
             except (NotImplementedError, WrongResultError) as error:
                 passed = False
@@ -43,7 +43,7 @@ def _per_row_bytes(case: Case, *, backward: bool) -> tuple[int, int, int]:
     return one_float, 5 * one_float, case.d_head * one_float
 
 
-def _peak_bytes(call: Callable[[], Results], device: str) -> tuple[Results, int]:
+def peak_bytes(call: Callable[[], Results], device: str) -> tuple[Results, int]:
     """The call's results, and the most that it had allocated at one time."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -9,6 +9,7 @@ from tilewise.bench.errors import measure_errors
 from tilewise.bench.families import DENSE_FAMILIES, SPARSE_FAMILIES
 from tilewise.bench.job import Baseline, Measurement, Providers
 from tilewise.bench.memory import measure_memory
+from tilewise.bench.model import IMPLEMENTATIONS, measure_model
 from tilewise.bench.planning import measure_planning
 from tilewise.bench.precision import FLOAT8_DTYPES
 from tilewise.bench.providers import default_providers
@@ -311,6 +312,13 @@ SUITES = {
             _SHORT_STEP,
         ],
         _ALONE,
+    ),
+    "model": Suite(
+        "a training step of a Llama on packed documents, through Transformers, beside its sdpa and flex_attention",
+        measure_model,
+        [replace(_GPU, mask="causal_document", batch=1, n_heads=32, n_heads_kv=8)],
+        tuple(IMPLEMENTATIONS),
+        modes=("fwd_bwd",),
     ),
     "startup": Suite(
         "the time of tilewise's first calls, with an empty cache and with a warm one",

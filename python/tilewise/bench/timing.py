@@ -80,6 +80,10 @@ def median_wall_milliseconds(call: Call, device: str) -> float:
     return statistics.median(_wall_turn(call, _waiter(device)) for _ in range(_ROUNDS))
 
 
+def median_wall_milliseconds_in_turns(calls: Mapping[Name, Call], device: str) -> dict[Name, float]:
+    return _in_turns({name: partial(_wall_turn, call, _waiter(device)) for name, call in calls.items()})
+
+
 def _waiter(device: str) -> Call:
     return torch.cuda.synchronize if device == "cuda" else lambda: None
 
