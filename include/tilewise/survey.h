@@ -20,4 +20,13 @@ struct VisitedTile {
 
 std::vector<VisitedTile> visited_tiles(const Mask& mask, const Shape& shape, const Layout& layout, int batch, int head);
 
+// Visited tiles that lie side by side.
+struct VisitedRun {
+  int first_query, queries, first_key, keys;
+};
+
+// Those of each batch entry and head in which the mask differs, one after another. A band over a million tokens has
+// thousands of these, and tens of millions of tiles.
+std::vector<VisitedRun> visited_runs(const Mask& mask, const Shape& shape, const Layout& layout = {});
+
 }  // namespace tilewise

@@ -67,6 +67,8 @@ class HostMask:
     def density(self) -> float: ...
     def tiles(self, batch: int, head: int, /) -> bytes:
         """Five int32 for each visited tile: first query, queries, first key, keys, and whether it is partial."""
+    def runs(self) -> bytearray:
+        """The first four, for each run of adjacent tiles in each batch entry and head in which the mask differs."""
 
 class TuningKey:
     """See src/tuning/key.h."""

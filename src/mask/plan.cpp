@@ -14,10 +14,11 @@ TileWord classify(const Plan& plan, Slice slice, int strip, int index) {
   const int first = index * kWordBits;
   const int count = min(kWordBits, tiles.tiles_in(slice) - first);
   TileWord word{};
-  if (!cover(plan.program, slice, tiles.rect(slice, strip, first, count)).some_visible) return word;
+  const Cover whole = cover(plan.program, slice, tiles.rect(slice, strip, first, count));
+  if (!whole.some_visible) return word;
   for (int bit = 0; bit < count; ++bit) {
     const Rect rect = tiles.rect(slice, strip, first + bit);
-    Cover found = cover(plan.program, slice, rect);
+    Cover found = whole.some_hidden ? cover(plan.program, slice, rect) : whole;
     if (tiles.stored && found.mixed()) found = inspect(plan.program, slice, rect);
     if (found.some_visible) word.visited |= 1U << bit;
     if (tiles.is_partial(rect, found)) word.partial |= 1U << bit;

@@ -49,4 +49,31 @@ std::vector<VisitedTile> visited_tiles(const Mask& mask, const Shape& shape, con
   return found;
 }
 
+std::vector<VisitedRun> visited_runs(const Mask& mask, const Shape& shape, const Layout& layout) {
+  const mask::HostPlan plan = checked_plan(mask, shape, layout);
+  std::vector<VisitedRun> found;
+  if (shape.batch == 0 || shape.heads == 0) return found;
+  for (i64 index = 0; index < plan->tiles.stored_strips(); ++index) {
+    const mask::PlacedTile strip = plan->tiles.stored_strip(index);
+    if (!strip.exists) continue;
+    int first = 0;
+    int end = 0;
+    const auto close_run = [&] {
+      if (first == end) return;
+      const auto [queries, keys] = plan->tiles.rect(strip.slice, strip.tile, first, end - first);
+      found.push_back({strip.slice.first_query + queries.begin, queries.end - queries.begin,
+                       strip.slice.first_key + keys.begin, keys.end - keys.begin});
+    };
+    mask::for_each_tile(*plan, strip.slice, strip.tile, [&](int tile, bool) {
+      if (tile != end) {
+        close_run();
+        first = tile;
+      }
+      end = tile + 1;
+    });
+    close_run();
+  }
+  return found;
+}
+
 }  // namespace tilewise

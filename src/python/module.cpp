@@ -183,6 +183,11 @@ struct HostMask {
     return nb::bytes(rows.data(), rows.size() * sizeof(std::int32_t));
   }
 
+  nb::bytearray runs() const {
+    const std::vector<VisitedRun> found = visited_runs(mask, shape, layout);
+    return nb::bytearray(found.data(), found.size() * sizeof(VisitedRun));
+  }
+
   Shape shape;
   Layout layout;
   Mask mask;
@@ -221,7 +226,8 @@ void define(nb::module_& module) {
            nb::arg("layout"), nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
       .def("check", &HostMask::check, nb::arg("imply_kv_heads") = false)
       .def("density", &HostMask::density)
-      .def("tiles", &HostMask::tiles);
+      .def("tiles", &HostMask::tiles)
+      .def("runs", &HostMask::runs);
 
   module.def("append_kv", run_append, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
              nb::arg().none(), nb::arg(), nb::arg());

@@ -228,6 +228,16 @@ TEST(Survey, DensityAveragesOverBatchAndHeads) {
   EXPECT_THROW(visited_tiles(blocks(keep.tensor()), shape, {}, 0, 6), ValueError);
 }
 
+TEST(Survey, RunsJoinAdjacentTilesOfEachEntry) {
+  const Table keep({1, 2, 1, 4}, DType::boolean, false, {1, 1, 0, 1, 0, 1, 1, 1});
+  const Shape shape{.batch = 3, .heads = 6, .kv_heads = 2, .queries = 100, .keys = 400};
+  std::vector<std::array<int, 4>> found;
+  for (const VisitedRun run : visited_runs(blocks(keep.tensor()), shape)) {
+    found.push_back({run.first_query, run.queries, run.first_key, run.keys});
+  }
+  EXPECT_EQ(found, (std::vector<std::array<int, 4>>{{0, 100, 0, 256}, {0, 100, 384, 16}, {0, 100, 128, 272}}));
+}
+
 TEST(Survey, CountsOnlyTheTilesWithinEachLength) {
   const Table lengths({2}, DType::int32, false, {100, 512});
   const Shape shape{.batch = 2, .heads = 1, .kv_heads = 1, .queries = 1, .keys = 1024, .pages = 2, .page_size = 1024};
