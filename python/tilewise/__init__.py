@@ -3,6 +3,7 @@
 # PyTorch loads first, so that the core shares its OpenMP threads and its NVRTC.
 import torch as _torch  # noqa: F401
 
+from tilewise import distributed as distributed
 from tilewise import nn as nn  # not in __all__, where `import *` would hide torch.nn
 from tilewise._config import Config
 from tilewise._core import UnsupportedError

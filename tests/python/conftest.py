@@ -13,6 +13,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Inductor has next to nothing to compile here, and would start a process for each core.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Process groups then talk over loopback, and not over whatever address the host's name has.
+os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 pytest.register_assert_rewrite("support")
 
 import torch  # noqa: E402
