@@ -285,6 +285,15 @@ def test_shard_and_unshard(world):
     world.run(on_rank_shard_and_unshard)
 
 
+def on_rank_unshard_one_strided_element():
+    partition = Partition(None, 2, shard_lengths=[1, 1])
+    return partition.unshard(partition.shard(torch.tensor([[1, 2], [3, 4]]), 0)[:, 1], 0).tolist()
+
+
+def test_a_message_of_one_strided_element(two):
+    assert two.run(on_rank_unshard_one_strided_element) == [[2, 4]] * 2
+
+
 def on_rank_with_mask():
     ids = torch.arange(1000)[None] // 300
     whole, mask = CPU.inputs(Size(1000, 1000, 1, 2, 2), 8)[:3], tw.causal() & tw.documents(ids)

@@ -38,7 +38,7 @@ class Partition:
         batch, heads, kv_heads: B, H and Hkv, where the mask differs by them. `kv_heads` is `heads` by default.
         shard_lengths: in place of dealing, rank r holds the next shard_lengths[r] tokens, whatever their work.
         group: the default process group if None.
-        device: that of q, k and v. By default the mask's, else the current GPU if the group has NCCL, else the CPU.
+        device: that of q, k and v. By default the mask's, else the group's GPU if it has NCCL, else the CPU.
 
     Attributes:
         length: of the whole sequence.
@@ -61,8 +61,7 @@ class Partition:
         device: torch.device | str | None = None,
     ) -> None:
         self._peers = Peers(group)
-        # On the GPU, because NCCL's first operation in a group must be one of all its ranks.
-        with self._peers.agreeing("Partition", on_gpu=True) as facts:
+        with self._peers.agreeing("Partition") as facts:
             whole = require_whole(mask)
             self.length = require_count("length", length)
             self._shape = _require_shape(self.length, batch, heads, kv_heads)
@@ -78,6 +77,7 @@ class Partition:
             self.ranges: tuple[Shard, ...] = tuple(shards)
             self.positions = positions_of(shards[self._peers.rank]).to(self._device)
             self._plan(snapshot, survey, facts)
+        self._peers.connect()
 
     @outside_graphs
     def with_mask(self, mask: MaskLike | None) -> Partition:

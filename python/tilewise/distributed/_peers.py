@@ -33,7 +33,9 @@ class Peers:
         self.count: int = dist.get_world_size(self._group)
         backends = dict(entry.split(":") for entry in dist.get_backend_config(self._group).split(","))
         self._has_cpu = "cpu" in backends
-        self.gpu = torch.device("cuda", torch.cuda.current_device()) if backends.get("cuda") == "nccl" else None
+        self.gpu: torch.device | None = None
+        if backends.get("cuda") == "nccl":
+            self.gpu = self._group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
         if not (self.gpu or self._has_cpu):
             raise UnsupportedError(f"group has the back ends {backends}; expected NCCL, or one for the CPU")
 
@@ -43,29 +45,33 @@ class Peers:
         return _agreements.get(self._group, 0)
 
     @contextmanager
-    def agreeing(self, call: str, *, on_gpu: bool = False) -> Iterator[dict[str, object]]:
+    def agreeing(self, call: str) -> Iterator[dict[str, object]]:
         """The body checks its arguments and notes facts. If it fails anywhere, or the facts differ, all ranks raise.
 
-        This is one collective of one size, whatever the call, so that even ranks in different calls meet in it.
+        This is the same collective on the same device, whatever the call, so that even ranks in different calls meet.
         """
         facts: dict[str, object] = {"the call": call}
-        wire = self._wire(self.gpu if on_gpu and self.gpu else _CPU)
         try:
             yield facts
         except Exception as error:
-            self._gather({_FAILURE: f"{type(error).__name__}: {error}"}, wire)
+            self._gather({_FAILURE: f"{type(error).__name__}: {error}"})
             raise
-        statements = self._gather(facts, wire)
+        statements = self._gather(facts)
         if not (statements == statements[0]).all():
             raise ValueError(f"{call}: {_objection([_decode(statement) for statement in statements])}")
         _agreements[self._group] = self.agreements + 1
+
+    def connect(self) -> None:
+        """NCCL's first operation in a group must be one of all its ranks, which a batch need not be."""
+        if self.gpu and self._has_cpu:  # otherwise an agreement has been that
+            dist.all_reduce(torch.zeros(1, device=self.gpu), group=self._group)
 
     def post(self, sends: Sequence[Message], receives: Sequence[Message]) -> Transfer:
         """Starts one batch. Its peers must post the other ends in their batch of the same number, in the same order.
 
         NCCL ignores tags, and runs a rank's batches one after another, each to its end. Ranks that keep to that rule
-        therefore never wait in a circle. A rank with nothing to say may leave a batch out, once the group has run any
-        collective on the GPU. The tensors that receive must be contiguous.
+        therefore never wait in a circle. A rank with nothing to say may leave a batch out, once all have called
+        `connect`. The tensors that receive must be contiguous.
         """
         operations, landings = [], []
         for direction, messages in ((dist.irecv, receives), (dist.isend, sends)):
@@ -76,7 +82,8 @@ class Peers:
                 elif wire != tensor.device:
                     target, tensor = tensor, torch.empty_like(tensor, device=wire)
                     landings.append((target, tensor))
-                as_bytes = tensor.view(-1).view(torch.uint8)  # NCCL lacks some dtypes
+                # NCCL lacks some dtypes. `view(-1)` would leave a single element whatever stride it has.
+                as_bytes = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
                 operations.append(dist.P2POp(direction, as_bytes, group=self._group, group_peer=peer))
         return Transfer(operations, landings)
 
@@ -84,7 +91,8 @@ class Peers:
         """Where a tensor must be for the group to move it. Gloo sends only from the host."""
         return self.gpu if self.gpu and (device.type == "cuda" or not self._has_cpu) else _CPU
 
-    def _gather(self, facts: dict[str, object], wire: torch.device) -> Tensor:
+    def _gather(self, facts: dict[str, object]) -> Tensor:
+        wire = self._wire(_CPU)
         statements = torch.empty(self.count * _STATEMENT_BYTES, dtype=torch.uint8, device=wire)
         dist.all_gather_into_tensor(statements, _encode(facts).to(wire), group=self._group)
         return statements.cpu().view(self.count, -1)
