@@ -36,10 +36,8 @@ class Bitmaps:
         return torch.cat(self._parts)
 
 
-def unpack(codes: Tensor, bitmaps: Tensor, queries: int, keys: int) -> Tensor:
-    """Bools [B|1, H|1, queries, keys]."""
-    i, j = torch.arange(queries, device=codes.device)[:, None], torch.arange(keys, device=codes.device)
-    code = codes[:, :, i // SIZE, j // SIZE]
+def is_visible(code: Tensor, bitmaps: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    """Of the elements (i, j), given the codes of their tiles."""
     if len(bitmaps) == 0:
         return code == VISIBLE
     words = bitmaps[code.clamp(min=0), j % SIZE, i % SIZE // _WORD_BITS]

@@ -12,6 +12,7 @@ from torch import Tensor
 from tilewise import _core, _predicates
 from tilewise._arguments import require_count, require_device, require_tensor, wrong_type
 from tilewise._layout import BATCHED, EXTENT_INTS, Layout, Shape
+from tilewise._pieces import Piece
 from tilewise._pins import Pin
 from tilewise._views import copy_unexpanded, stored, stored_on_cpu
 
@@ -98,7 +99,7 @@ class Mask:
         mask = self.to(device)._evaluated(shape._replace(kv_heads=0), layout, dense.device)
         _core.HostMask(mask._on_cpu(), shape, layout).check(imply_kv_heads=True)
         for span in layout.spans(shape):
-            visible = _predicates.visible(mask, H, span, layout.offsets, dense.device)
+            visible = _predicates.visible(mask, Piece.whole(span, shape, layout.offsets), dense.device)
             span.entries(dense)[:, :, span.queries, span.keys] = visible
         return dense
 

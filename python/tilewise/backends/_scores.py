@@ -1,4 +1,4 @@
-"""The scores of one span in plain PyTorch, each term with its derivative."""
+"""The scores of one piece in plain PyTorch, each term with its derivative."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewise import _predicates
 from tilewise._call import Call, Gradients, dtype_of_sums
-from tilewise._layout import Span
+from tilewise._pieces import Piece
 from tilewise._precision import Factor
 from tilewise.backends import _dropout
 
@@ -27,26 +27,28 @@ def sum_heads(x: Tensor, entries: int) -> Tensor:
     return torch.unflatten(x, 1, (entries, x.shape[1] // entries)).sum(2)
 
 
+def add_heads(x: Tensor, into: Tensor) -> None:
+    """Adds [entries, heads, ...] to a tensor that may broadcast to it, and have heads of k."""
+    into += sum_heads(x, into.shape[1]).sum_to_size(into.shape)
+
+
 def sink_gradients(sinks: Tensor, lse: Tensor, row_sums: Tensor) -> Tensor:
     shares = (sinks[:, None].to(lse.dtype) - lse).exp()
     return -(shares * row_sums).masked_fill(lse == -math.inf, 0).sum((0, 2))
 
 
 class Scores:
-    """Its tensors are in the precision of sums, and broadcast to [B, H, Sq, Sk] of the span."""
+    """Its tensors are in the precision of sums, and broadcast to the piece's [entries, heads, rows, keys]."""
 
-    def __init__(self, call: Call, span: Span) -> None:
-        self._call, self._span, self._terms = call, span, call.terms
-        self._heads, self._dtype, device = call.q.shape[2], dtype_of_sums(call.q.dtype), call.q.device
-        (queries, keys), (q_offset, k_offset) = span.lengths, call.layout.offsets or (0, 0)
-        self._i = torch.arange(queries, device=device)[:, None] + q_offset
-        self._j = torch.arange(keys, device=device) + k_offset
+    def __init__(self, call: Call, piece: Piece) -> None:
+        self._call, self._piece, self._terms = call, piece, call.terms
+        self._dtype, self._device = dtype_of_sums(call.q.dtype), call.q.device
         self._cap_slope: Tensor | float = 1
 
         self.q, self.k = self.of_queries(call.q), self.of_keys(call.k)
-        self.hidden = torch.zeros((), dtype=torch.bool, device=device)
+        self.hidden = torch.zeros((), dtype=torch.bool, device=self._device)
         if call.mask is not None:
-            self.hidden = ~_predicates.visible(call.mask, self._heads, span, call.layout.offsets, device)
+            self.hidden = ~_predicates.visible(call.mask, piece, self._device)
         if call.layout.kv_indices is not None:
             self.hidden = self.hidden | ~self._listed(call.layout.kv_indices)
         products = self.q @ self.k.mT
@@ -57,22 +59,17 @@ class Scores:
         )
 
     def of_queries(self, x: Tensor) -> Tensor:
-        """The span's part of [B, Sq, H, D], as [B, H, queries, D]."""
-        return self._by_head(self._span.entries(x)[:, self._span.queries].transpose(1, 2))
+        """The piece's part of [B, Sq, H, D], as [entries, heads, rows, D]."""
+        return self._by_head(self._piece.of_queries(x))
 
     def of_keys(self, x: Tensor) -> Tensor:
         table = self._call.layout.page_table
-        rows = self._span.entries(x)[:, self._span.keys] if table is None else self._from_pages(x, table)
-        return self._by_head(rows.transpose(1, 2))
-
-    def to_keys(self, gradient: Tensor) -> Tensor:
-        """The adjoint of `of_keys`."""
-        return sum_heads(gradient, self._call.k.shape[2]).transpose(1, 2)
+        return self._by_head(self._piece.of_keys(x) if table is None else self._from_pages(x, table))
 
     def factor(self, given: Factor) -> Tensor | float:
-        """The span's part of a descale or an out_scale."""
+        """The piece's part of a descale or an out_scale."""
         if isinstance(given, Tensor):
-            return self._by_head(self._span.entries(given))[..., None, None]
+            return self._by_head(self._piece.of(given))[..., None, None]
         return 1 if given is None else given
 
     def exponents(self, pivot: Tensor) -> Tensor:
@@ -83,43 +80,45 @@ class Scores:
         probability, seed = self._terms.dropout, self._terms.dropout_seed
         if seed is None or not probability:
             return 1
-        sequences = torch.arange(len(self.q), device=seed.device)[:, None, None, None] + (self._span.sequence or 0)
-        heads = torch.arange(self._heads, device=seed.device)[:, None, None]
-        return _dropout.kept(probability, seed, sequences, heads, self._i, self._j).to(self._dtype) / (1 - probability)
+        piece = self._piece
+        corner = piece.entries.start + (piece.span.sequence or 0), piece.heads.start, *piece.origin
+        positions = [index + first for index, first in zip(piece.indices(self._device), corner, strict=True)]
+        return _dropout.kept(probability, seed, *positions).to(self._dtype) / (1 - probability)
 
-    def differentiate(self, d_logits: Tensor, into: Gradients) -> None:
-        """Writes the span's gradients of q, k and the gate, and adds its share of the bias's."""
-        queries, keys, own = self._span.queries, self._span.keys, self._span.entries
-        if into.d_bias is not None:
-            part = self._part_of_bias(into.d_bias)
-            part += sum_heads(d_logits, part.shape[1]).sum_to_size(part.shape)
+    def differentiate(self, d_logits: Tensor, sums: Gradients) -> None:
+        """Adds the piece's share of the gradients of q, k, the bias and the gate."""
+        piece = self._piece
+        if sums.d_bias is not None:
+            add_heads(d_logits, into=piece.of_scores(sums.d_bias))
         d_products = d_logits * self._cap_slope * self._call.problem.scale
-        own(into.dq)[:, queries] = (d_products @ self.k).transpose(1, 2)
-        own(into.dk)[:, keys] = self.to_keys(d_products.mT @ self.q)
+        piece.of_queries(sums.dq).add_(d_products @ self.k)
+        add_heads(d_products.mT @ self.q, into=piece.of_keys(sums.dk))
         if (gate := self._gate()) is not None:
             alpha, delta = gate
             is_identity = self._terms.gate_activation == "identity"
             d_gate = d_products if is_identity else d_products * torch.sigmoid(-alpha * delta.mT)
-            if into.d_alpha is not None:
-                own(into.d_alpha)[:, queries] = (d_gate @ delta)[..., 0].mT
-            if into.d_delta is not None:
-                own(into.d_delta)[:, keys] = self.to_keys(d_gate.mT @ alpha)[..., 0]
+            if sums.d_alpha is not None:
+                piece.of_queries(sums.d_alpha).add_((d_gate @ delta)[..., 0])
+            if sums.d_delta is not None:
+                add_heads((d_gate.mT @ alpha)[..., 0], into=piece.of_keys(sums.d_delta))
 
     def _from_pages(self, x: Tensor, table: Tensor) -> Tensor:
-        """[pages, page_size, Hkv, D] as [1, keys, Hkv, D], with zeros for a key that has no page."""
-        pages = self._span.entries(table)[:, self._j // x.shape[1]].long()
+        """[pages, page_size, Hkv, D] as [1, heads of k, keys, D], with zeros for a key that has no page."""
+        j = torch.arange(self._piece.sizes[3], device=self._device)
+        pages, slots = self._piece.of_entries(table)[0, j // x.shape[1]].long(), j % x.shape[1]
         exists = (pages >= 0) & (pages < len(x))
-        rows = x.new_zeros(*pages.shape, *x.shape[2:], dtype=self._dtype)
-        rows[exists] = x[pages[exists], (self._j % x.shape[1])[None][exists]].to(self._dtype)
-        return rows
+        x = self._piece.of_heads(x.transpose(1, 2))
+        rows = x.new_zeros(len(j), x.shape[1], x.shape[3], dtype=self._dtype)
+        rows[exists] = x[pages[exists], :, slots[exists]].to(self._dtype)
+        return rows.transpose(0, 1)[None]
 
     def _listed(self, indices: Tensor) -> Tensor:
-        keys = len(self._j)
-        indices = self._span.entries(indices)[:, :, slice(None) if indices.shape[2] == 1 else self._span.queries].long()
+        piece, keys = self._piece, self._piece.sizes[3]
+        indices = (piece.of(indices) if indices.shape[2] == 1 else piece.of_rows(indices)).long()
         # What is out of range lands in a spare column.
         columns = indices.masked_fill((indices < 0) | (indices >= keys), keys)
         listed = columns.new_zeros(*indices.shape[:3], keys + 1, dtype=torch.bool).scatter_(3, columns, True)
-        return listed[..., :keys].repeat_interleave(self._heads // indices.shape[1], dim=1)
+        return piece.per_query_head(listed[..., :keys])
 
     def _with_terms(self, products: Tensor) -> Tensor:
         terms, scale = self._terms, self._call.problem.scale
@@ -132,13 +131,11 @@ class Scores:
             capped = torch.tanh(products * (scale / terms.softcap))
             logits, self._cap_slope = capped * terms.softcap, 1 - capped.square()
         if terms.bias is not None:
-            logits = logits + self._by_head(self._part_of_bias(terms.bias))
-        if (slopes := terms.alibi_slopes) is not None:
-            if slopes.dim() == 2 and self._span.sequence is not None:
-                slopes = slopes[self._span.sequence]
-            queries, keys = self._span.lengths
-            distance = self._i - self._j + (0 if self._call.layout.offsets else keys - queries)
-            logits = logits - slopes.to(self._dtype)[..., None, None] * distance.abs()
+            logits = logits + self._by_head(self._piece.of_scores(terms.bias))
+        if terms.alibi_slopes is not None:
+            _, _, i, j = self._piece.indices(self._device)
+            slopes = self._by_head(self._piece.of(torch.atleast_2d(terms.alibi_slopes)))
+            logits = logits - slopes[..., None, None] * (i + self._piece.distance - j).abs()
         return logits
 
     def _gate(self) -> tuple[Tensor, Tensor] | None:
@@ -148,9 +145,5 @@ class Scores:
             return None
         return self.of_queries(alpha[..., None]), self.of_keys(delta[..., None])
 
-    def _part_of_bias(self, x: Tensor) -> Tensor:
-        rows = slice(None) if x.shape[2] == 1 else self._span.queries
-        return self._span.entries(x)[:, :, rows, slice(None) if x.shape[3] == 1 else self._span.keys]
-
     def _by_head(self, x: Tensor) -> Tensor:
-        return x.to(self._dtype).repeat_interleave(self._heads // x.shape[1], dim=1)
+        return x.to(self._dtype).repeat_interleave(self._piece.sizes[1] // x.shape[1], dim=1)
