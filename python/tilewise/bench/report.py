@@ -1,13 +1,11 @@
 """Plain text output. Each line is flushed, so a run that is cut short keeps what it measured."""
 
-import importlib.metadata
 import platform
-import re
-from pathlib import Path
 
 import torch
 
 from tilewise.bench.case import Case
+from tilewise.cli.info import cpu_description, version
 
 _CASE_WIDTHS = {"mask": 24, "batch": 5, "length": 10, "heads": 5, "dim": 7, "dtype": 5, "mode": 7}
 
@@ -49,23 +47,10 @@ def reason(error: Exception) -> str:
 
 
 def print_machine(*, gpu: bool) -> None:
-    hardware = [f"{_cpu_name()} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"]
-    versions = [f"tilewise {_version('tilewise')}", f"PyTorch {torch.__version__}"]
+    hardware = [cpu_description()]
+    versions = [f"tilewise {version('tilewise')}", f"PyTorch {torch.__version__}"]
     if gpu:
         hardware.insert(0, torch.cuda.get_device_name())
-        versions += [f"cuDNN {torch.backends.cudnn.version()}", f"Triton {_version('triton')}"]
+        versions += [f"cuDNN {torch.backends.cudnn.version()}", f"Triton {version('triton')}"]
     print("; ".join(hardware))
     print(*versions, f"Python {platform.python_version()}", sep=", ", flush=True)
-
-
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"
-
-
-def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.machine()

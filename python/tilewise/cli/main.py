@@ -8,7 +8,7 @@ import torch
 
 from tilewise._arguments import require_device
 from tilewise._core import UnsupportedError
-from tilewise.cli import cache, warming
+from tilewise.cli import cache, info, warming
 from tilewise.cli.problems import add_problem_flags, problems_in
 
 
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _info(_: argparse.Namespace) -> None:
-    print(cache.summary())
+    print(info.report(), cache.summary(), sep="\n")
 
 
 def _tune(flags: argparse.Namespace) -> None:
