@@ -10,6 +10,7 @@ from torch import Tensor
 from tilewise._call import Call, Gradients, Outputs, Saved
 from tilewise._core import UnsupportedError, setting
 from tilewise._trials import autotuning
+from tilewise.backends.flex import FlexBackend
 from tilewise.backends.native import NativeBackend
 from tilewise.backends.reference import ReferenceBackend
 from tilewise.backends.triton import TritonBackend
@@ -42,6 +43,7 @@ _BACKENDS: dict[str, Backend] = {
     "cuda": NativeBackend("cuda"),
     "cpu": NativeBackend("cpu"),
     "triton": TritonBackend(),
+    "flex": FlexBackend(),
     "reference": ReferenceBackend(),
 }
 # These compile for GPUs. What stands in for their kernels on the CPU is slower than the reference.
@@ -130,7 +132,7 @@ class _Fallback:
         self._run(lambda backend: backend.backward(call, saved, d_out, d_lse, into))
 
     def _run(self, one_pass: Callable[[Passes], None]) -> None:
-        reasons = []
+        reasons: list[str] = []
         for name in self._contenders():
             reason = _refusal(name, self._call) or _failure(one_pass, autotuning(_BACKENDS[name]))
             if reason is None:

@@ -14,7 +14,34 @@ from support.features import documented_refusals
 from support.targets import REFERENCE
 
 # By back end and device: regular expressions, of which one must match the start of "file::test[case]".
-SUBSETS = {}
+SUBSETS = {
+    ("flex", "cpu"): [
+        r"test_accuracy.py::test_(scales|gradient_from_one_output)",
+        r"test_attention_backward.py::test_(a_scale|packed|a_gradient)",
+        r"test_autograd.py::test_(activation|autocast|only_one)",
+        r"test_bias.py::test_(an_expanded|minus_infinity|a_row_at_the_lowest|a_hidden_bias)",
+        r"test_cache_gradients.py::test_all_terms",
+        r"test_compile.py::test_no_mask.*d_lse",
+        r"test_dropout.py::test_slices",
+        r"test_extreme_inputs.py::test_(causal|empty_sizes)",
+        r"test_packed.py::test_(nan_in_the_other.*causal_documents|rows_after|keys_without)",
+        r"test_score_terms.py::test_(all_terms|an_identity|rows_without|huge_logits|packed|attention_backward_over)",
+        r"test_slices.py::test_slices_that_start",
+        r"test_visibility.py::test_(every_kind.*1x256x256|a_block_mask_that_keeps)",
+    ],
+    # Each compiles three graphs.
+    ("flex", "cuda"): [
+        r"test_accuracy.py::test_a_huge_scale.*16-1e\+30",
+        r"test_bias.py::test_a_row_at_the_lowest.*own_dtype",
+        r"test_cache_gradients.py::test_any_number_of_queries.*-150",
+        r"test_compile.py::test_no_mask.*d_lse",
+        r"test_extreme_inputs.py::test_a_batch_of_65536.*causal",
+        r"test_packed.py::test_nan_in_the_other.*-causal]",
+        r"test_score_terms.py::test_(all_terms.own_dtype|an_identity_gate|a_mask_and_a_bias)",
+        r"test_visibility.py::test_a_block_mask_that_keeps",
+        r"test_visibility.py::test_every_kind.*-(ranges_and_blocks|head_windows|tree|function|not_window)-1x256x256",
+    ],
+}
 
 
 def pytest_addoption(parser):

@@ -114,8 +114,10 @@ CUDA = Target("cuda", torch.bfloat16, "cuda")
 NATIVE = (CPU, CUDA)
 TRITON = Target("triton", torch.bfloat16, "cuda")
 TRITON_ON_CPU = Target("triton", torch.float32)
+FLEX = Target("flex", torch.bfloat16, "cuda")
+FLEX_ON_CPU = Target("flex", torch.float32)
 # These join every test that runs on REFERENCE; portable.py says which of those cases run by default.
-PORTABLE = (TRITON_ON_CPU, TRITON, TRITON.having(torch.float32))
+PORTABLE = (TRITON_ON_CPU, TRITON, TRITON.having(torch.float32), FLEX_ON_CPU, FLEX)
 EVERY_KERNEL = (CPU, CPU.having(torch.bfloat16), CPU.having(torch.float16), CUDA, CUDA.having(torch.float16))
 EVERY_DTYPE = (REFERENCE, REFERENCE.having(torch.bfloat16), *EVERY_KERNEL)
 # Of q and of v: the head dims that have GPU kernels of their own, besides 64 and 128.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import tilewise as tw
+from support.features import support_table
 from support.targets import Inputs
 
 DIFFERENTIABLE = ("bias", "sinks", "alpha", "delta")
@@ -55,6 +56,8 @@ class TermResults(NamedTuple):
 
 def random_terms(target, masks, names=EVERY_TERM, bias_shape=None, dtype=None, seed=0) -> Terms:
     """Each is strong enough that leaving it out would show. A None in `bias_shape` is that axis at its full size."""
+    if names == EVERY_TERM and not support_table()[target.backend]["dropout"]:
+        names = [name for name in names if name != "dropout"]  # or hardly any test of terms would run
     size, generator = masks.size, torch.Generator().manual_seed(seed)
 
     def normal(*shape):
