@@ -13,6 +13,9 @@
 
 #include "tilewise/tensor.h"
 
+// For the tests' own arithmetic, which would otherwise take longer than the kernels that it checks.
+#define TILEWISE_UNSANITIZED __attribute__((no_sanitize("address", "undefined")))
+
 namespace tilewise {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();

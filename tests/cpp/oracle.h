@@ -10,11 +10,12 @@ namespace tilewise {
 struct Sums {
   explicit Sums(std::size_t size) : values(size), squares(size) {}
 
-  void add_multiple(std::size_t at, double factor, const double* terms, int count) {
+  TILEWISE_UNSANITIZED void add_multiple(std::size_t at, double factor, const double* terms, int count) {
+    double *const value = &values[at], *const square = &squares[at];
     for (int i = 0; i < count; ++i) {
       const double term = factor * terms[i];
-      values[at + i] += term;
-      squares[at + i] += term * term;
+      value[i] += term;
+      square[i] += term * term;
     }
   }
 
@@ -27,7 +28,7 @@ struct Expected {
   Sums out, lse, dq, dk, dv, d_bias, d_alpha, d_delta, d_sinks;
 };
 
-inline double dot(const double* a, const double* b, int count) {
+TILEWISE_UNSANITIZED inline double dot(const double* a, const double* b, int count) {
   double sum = 0;
   for (int i = 0; i < count; ++i) sum += a[i] * b[i];
   return sum;
