@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(tilewise VERSION 0.1.0 LANGUAGES CXX)
 
+option(TILEWISE_CUDA "Build the cuda back end, which needs cuda.h and nvrtc.h" ON)
 option(TILEWISE_BUILD_TESTS "Build the C++ tests, with warnings as errors" OFF)
 option(TILEWISE_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
 
@@ -15,6 +16,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${TILEWISE_BUILD_TESTS}>:-Werror>)
 if(TILEWISE_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  # With its checks as calls and not inline, GCC generates code in less than half the time.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
@@ -49,7 +52,8 @@ add_library(tilewise STATIC
   src/tuning/key.cpp
   src/tuning/store.cpp
   src/tuning/tuner.cpp)
-target_include_directories(tilewise PUBLIC include PRIVATE src)
+add_library(tilewise::tilewise ALIAS tilewise)
+target_include_directories(tilewise PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_features(tilewise PUBLIC cxx_std_20)
 
 find_package(Threads REQUIRED)
@@ -76,7 +80,12 @@ endif()
 target_include_directories(tilewise SYSTEM PRIVATE ${json_include})
 
 add_subdirectory(src/cpu)
-add_subdirectory(src/cuda)
+if(TILEWISE_CUDA)
+  add_subdirectory(src/cuda)
+else()
+  target_sources(tilewise PRIVATE src/cuda/absent.cpp)
+  set_source_files_properties(src/cuda/absent.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
 
 if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)

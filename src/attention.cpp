@@ -155,6 +155,7 @@ Problem Problem::without_spare_keys() const {
 
 std::optional<std::string> refusal(Device device) {
   if (device.kind == Device::Kind::other) return concat("the tensors are on ", device);
+  if (device.kind == Device::Kind::cuda && cuda::absence()) return cuda::absence();
   return backend_of(device).refusal(device);
 }
 

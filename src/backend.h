@@ -80,6 +80,8 @@ const Backend& backend();
 }
 
 namespace cuda {
+// Why this build has no such back end, if it has none. The other functions then throw that.
+std::optional<std::string> absence();
 const Backend& backend();
 
 // One that compiles each kernel in place of launching it, and so touches no tensor. With a capability it needs no GPU.

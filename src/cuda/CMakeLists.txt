@@ -1,10 +1,17 @@
 # cuda.h and nvrtc.h come from NVIDIA's wheels or a toolkit. The libraries themselves are opened at run time.
 list(TRANSFORM python_path APPEND /nvidia/cu13/include OUTPUT_VARIABLE wheel_includes)
+find_program(nvcc nvcc NO_CACHE)
+cmake_path(GET nvcc PARENT_PATH nvcc_folder)
 foreach(header IN ITEMS cuda nvrtc)
-  find_path(${header}_include ${header}.h NO_CACHE REQUIRED
-    HINTS ${wheel_includes} $ENV{CUDA_HOME}/include PATHS /usr/local/cuda/include)
-  target_include_directories(tilewise SYSTEM PRIVATE ${${header}_include})
+  find_path(${header}_include ${header}.h NO_CACHE
+    HINTS ${wheel_includes} $ENV{CUDA_HOME}/include PATHS /usr/local/cuda/include ${nvcc_folder}/../include)
+  if(NOT ${header}_include)
+    message(FATAL_ERROR "tilewise found no ${header}.h. Set the environment variable CUDA_HOME to a CUDA toolkit, or "
+      "leave the cuda back end out with -DTILEWISE_CUDA=OFF.")
+  endif()
 endforeach()
+set(cuda_includes ${cuda_include} ${nvrtc_include})
+set(TILEWISE_CUDA_INCLUDES ${cuda_includes} PARENT_SCOPE)
 set(TILEWISE_NVRTC_PREFIX ${nvrtc_include}/.. PARENT_SCOPE)
 
 # Everything that NVRTC may include is embedded in the library, with a digest that keys the kernel cache.
@@ -23,7 +30,8 @@ endforeach()
 string(SHA256 EMBEDDED_DIGEST "${EMBEDDED_FILES}")
 configure_file(embedded.cpp.in embedded.cpp @ONLY)
 
-target_sources(tilewise PRIVATE
+# A target of its own, so that the other objects are the same with and without CUDA.
+add_library(tilewise_cuda OBJECT
   backend.cpp
   candidates.cpp
   compiler.cpp
@@ -40,4 +48,7 @@ target_sources(tilewise PRIVATE
   workload.cpp
   writing.cpp
   ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
+target_include_directories(tilewise_cuda PRIVATE ${root} ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(tilewise_cuda SYSTEM PRIVATE ${cuda_includes})
+target_sources(tilewise PRIVATE $<TARGET_OBJECTS:tilewise_cuda>)
 target_link_libraries(tilewise PRIVATE ${CMAKE_DL_LIBS})

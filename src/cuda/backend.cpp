@@ -150,6 +150,8 @@ class RehearsingBackend final : public CudaBackend {
 
 }  // namespace
 
+std::optional<std::string> absence() { return std::nullopt; }
+
 const Backend& backend() {
   static const CudaBackend instance;
   return instance;

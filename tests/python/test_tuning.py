@@ -243,8 +243,6 @@ def test_the_command_line_tunes_lists_and_clears(empty_cache, timed, capsys):
         (["tune", "--device", "cpu", "--n-heads-kv", "3"], "heads"),
         (["tune", "--device", "gpu"], "--device is 'gpu'"),
         (["precompile", "--arch", "hopper"], "arch is 'hopper'"),
-        (["precompile", "--arch", "sm_75"], "Ampere"),
-        (["precompile", "--arch", "sm_90", "--dtype", "fp32"], "float32"),
     ],
     ids=str,
 )
@@ -253,7 +251,19 @@ def test_the_command_line_words_its_errors(empty_cache, flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_precompiling_needs_no_gpu(empty_cache, monkeypatch):
+@pytest.fixture
+def built_with_cuda():
+    if "TILEWISE_CUDA" in (refusal := _core.cuda_refusal(0) or ""):
+        pytest.skip(refusal)
+
+
+@pytest.mark.parametrize(("flags", "message"), [(["sm_75"], "Ampere"), (["sm_90", "--dtype", "fp32"], "float32")])
+def test_precompiling_refuses_what_has_no_kernel(built_with_cuda, empty_cache, flags, message, capsys):
+    assert main(["precompile", "--arch", *flags, *SMALL_FLAGS]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_precompiling_needs_no_gpu(built_with_cuda, empty_cache, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     command = [sys.executable, "-m", "tilewise", "precompile", "--arch", "sm_90", "--mode", "fwd", *SMALL_FLAGS]
     subprocess.run(command, check=True, capture_output=True)

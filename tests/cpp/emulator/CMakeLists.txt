@@ -1,7 +1,7 @@
 # Runs the GPU kernels on the host. The library's own code opens the stand-ins for the driver and NVRTC, which the test
 # executable has already loaded.
 include_directories(. ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
-include_directories(SYSTEM ${cuda_includes})
+include_directories(SYSTEM ${TILEWISE_CUDA_INCLUDES})
 
 # It checks for itself what it touches, and every lane of every instruction passes through it.
 add_library(tilewise_emulator_objects OBJECT
