@@ -95,6 +95,8 @@ if(SKBUILD)
   target_include_directories(_core PRIVATE src)
   target_link_libraries(_core PRIVATE tilewise)
   install(TARGETS _core LIBRARY DESTINATION tilewise)
+elseif(PROJECT_IS_TOP_LEVEL)
+  include(cmake/install.cmake)
 endif()
 
 if(TILEWISE_BUILD_TESTS)

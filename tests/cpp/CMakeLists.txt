@@ -6,6 +6,9 @@ function(build_without_sanitizers target)
   target_link_options(${target} PRIVATE -fno-sanitize=all)
 endfunction()
 
+# Only for the linters. scripts/check-cpp-package runs it.
+add_subdirectory(${PROJECT_SOURCE_DIR}/examples/cpp example EXCLUDE_FROM_ALL)
+
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 if(NOT TILEWISE_CUDA)
   foreach(source IN LISTS test_sources)
