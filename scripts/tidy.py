@@ -10,13 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+FOLDERS = [ROOT / name for name in ("examples", "src", "tests")]
 
 
 def own_sources(unit: Path) -> set[Path]:
     """The project's sources in a translation unit, which is one source or a unity build's list of them."""
     names = re.findall(r'^#include "(.+)"$', unit.read_text(), re.MULTILINE) if unit.parent.name == "Unity" else [unit]
     sources = {Path(name).resolve() for name in names}
-    return {source for source in sources if any(source.is_relative_to(ROOT / folder) for folder in ("src", "tests"))}
+    return {source for source in sources if any(map(source.is_relative_to, FOLDERS))}
 
 
 def own_commands(builds: list[Path]) -> dict[Path, dict[str, str]]:
@@ -38,8 +39,9 @@ def main() -> int:
     parser.add_argument("builds", nargs="+", type=Path)
     flags = parser.parse_args()
     commands = own_commands(flags.builds)
-    if not commands:
-        parser.error("these builds compile none of the project's sources")
+    sources = {source for folder in FOLDERS for source in folder.rglob("*.cpp")}
+    if missed := sources.difference(*map(own_sources, commands)):
+        parser.error(f"these builds do not compile {', '.join(sorted(map(str, missed)))}")
 
     with tempfile.TemporaryDirectory() as database, ThreadPoolExecutor(flags.jobs) as pool:
         Path(database, "compile_commands.json").write_text(json.dumps(list(commands.values())))
