@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
+from support.benchmark import SMALL, all_timed, fake_times, runner
 
 import tilewise as tw
 from tilewise.backends.native import NativeBackend
@@ -16,33 +18,18 @@ from tilewise.bench.cli import main
 from tilewise.bench.families import FAMILY_NAMES
 from tilewise.bench.job import Job
 from tilewise.bench.passes import MODE_COSTS, Passes
+from tilewise.bench.results import Results
 from tilewise.bench.steps import STEP_NAMES
 from tilewise.bench.suites import SUITES
 
-SMALL = "--device cpu --batch 2 --seq-len 200 --n-heads 4 --n-heads-kv 2 --d-head 32"
-
 
 @pytest.fixture
-def bench(capsys, monkeypatch):
-    """Runs the command line. Returns its exit status, and the words of each row from the mode on."""
-    monkeypatch.setattr(timing, "_WALL_TURN_SECONDS", 0)
-
-    def run(flags):
-        status = main(flags.split())
-        lines = (line.split() for line in capsys.readouterr().out.splitlines())
-        names = *FAMILY_NAMES, *STEP_NAMES
-        return status, [words[6:] for words in lines if words and words[0].partition("+")[0] in names]
-
-    return run
+def bench(monkeypatch):
+    return runner(monkeypatch)
 
 
-@pytest.fixture
-def one_round(monkeypatch):
-    monkeypatch.setattr(timing, "_ROUNDS", 1)
-
-
-def fake_times(monkeypatch, *milliseconds):
-    monkeypatch.setattr(speed, "median_milliseconds", lambda calls, device: dict(zip(calls, milliseconds, strict=True)))
+def is_wrong(row, culprit):
+    return row.status == "failed" and row.note.startswith(f"WrongResultError: {culprit} ") and not row.figures
 
 
 def inputs_of(name, length):
@@ -76,45 +63,45 @@ def test_the_long_families_are_checked_in_linear_time(name):
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_every_family_is_checked_and_timed(bench, one_round, dtype):
+def test_every_family_is_checked_and_timed(bench, dtype):
     status, rows = bench(f"{SMALL} --dtype {dtype} --mode fwd bwd fwd_bwd --mask {' '.join(FAMILY_NAMES)}")
     assert status == 0
     expected = [[mode, name] for mode in ("fwd", "bwd", "fwd_bwd") for name in ("tilewise", "sdpa")]
-    assert [row[:2] for row in rows] == expected * len(FAMILY_NAMES)
-    assert all(float(row[2]) > 0 for row in rows)
+    assert [[row.mode, row.provider] for row in rows] == expected * len(FAMILY_NAMES)
+    assert all_timed(rows)
 
 
 def test_rates_count_visible_elements(bench, monkeypatch):
-    fake_times(monkeypatch, 0.001, 0.003)
+    fake_times(monkeypatch, speed, 0.001, 0.003)
     _, (forward, peer, backward, _) = bench(f"{SMALL} --mask causal")
     teraflops = 4 * 2 * 4 * 32 * (200 * 201 / 2) / 1e-6 / 1e12
-    assert float(forward[3]) == pytest.approx(teraflops, abs=1e-3)
-    assert float(backward[3]) == pytest.approx(2.5 * teraflops, abs=1e-3)
-    assert float(forward[4]) == pytest.approx(1000 / (2 * 4 * 3), abs=1e-3)
-    assert peer[5] == "3.000x"
+    assert forward.figures["tflops"] == pytest.approx(teraflops, abs=1e-3)
+    assert backward.figures["tflops"] == pytest.approx(2.5 * teraflops, abs=1e-3)
+    assert forward.figures["ns_per_tile"] == pytest.approx(1000 / (2 * 4 * 3), abs=1e-3)
+    assert forward.figures["speedup"] == peer.figures["relative_time"] == pytest.approx(3)
     assert MODE_COSTS == {"fwd": 1.0, "bwd": 2.5, "fwd_bwd": 3.5}
 
 
 @pytest.mark.parametrize("layout", ["", "--packed"], ids=["batched", "packed"])
 def test_values_of_another_head_dim(bench, monkeypatch, layout):
-    fake_times(monkeypatch, 1e-4)
+    fake_times(monkeypatch, speed, 1e-4)
     flags = f"{SMALL} --d-value 8 --mask documents_2048 --only tilewise --mode fwd bwd fwd_bwd {layout}"
     status, rows = bench(flags)
     elements = 2 * 4 * (200 * 201 / 2)  # of one document, since none is shorter than 1,024 tokens
     forward, backward = (flops * elements / 1e-7 / 1e12 for flops in (2 * (32 + 8), 2 * (3 * 32 + 2 * 8)))
     assert status == 0
-    assert [float(row[3]) for row in rows] == pytest.approx([forward, backward, forward + backward], rel=5e-3)
+    assert [row.figures["tflops"] for row in rows] == pytest.approx([forward, backward, forward + backward], rel=5e-3)
 
 
-def test_a_row_names_the_value_dim_and_the_kernels(one_round, capsys):
-    main(f"{SMALL} --d-value 8 --cuda-kernels sm86 --mode fwd --only tilewise".split())
+def test_a_row_names_the_value_dim_and_the_kernels(bench, capsys):
+    bench(f"{SMALL} --d-value 8 --cuda-kernels sm86 --mode fwd --only tilewise")
     assert capsys.readouterr().out.splitlines()[-2].split()[:5] == ["causal+sm86", "2", "200", "4/2", "32/8"]
 
 
 @pytest.mark.parametrize("outside", [None, "sm86"])
 @pytest.mark.parametrize("suite", ["", "--suite planning", "--suite memory"], ids=["speed", "planning", "memory"])
 @pytest.mark.parametrize("flag", [None, "sm80"])
-def test_both_passes_get_the_chosen_kernels(bench, one_round, monkeypatch, flag, suite, outside):
+def test_both_passes_get_the_chosen_kernels(bench, monkeypatch, flag, suite, outside):
     monkeypatch.delenv("TILEWISE_CUDA_KERNELS", raising=False)
     if outside:
         monkeypatch.setenv("TILEWISE_CUDA_KERNELS", outside)
@@ -145,14 +132,15 @@ def test_each_case_is_compiled_ahead_with_its_own_kernels(monkeypatch):
         precompile, "_run_tilewise", lambda case, modes: seen.update({case: os.environ.get("TILEWISE_CUDA_KERNELS")})
     )
     suites = SUITES["sm80"], SUITES["head_dims"]
-    precompile.precompile([Job(suite.cases, suite.modes, suite.only, suite.baseline) for suite in suites])
+    precompile.precompile([Job(suite.cases, suite.modes, suite.only, suite.partner) for suite in suites])
     assert seen == dict.fromkeys(suites[0].cases, "sm80") | dict.fromkeys(suites[1].cases)
 
 
-def test_tile_rates_are_relative_to_the_baseline(bench, monkeypatch):
-    fake_times(monkeypatch, 2.0, 1.0)
+def test_tile_rates_are_relative_to_the_partner(bench, monkeypatch):
+    fake_times(monkeypatch, speed, 2.0, 1.0)
     _, (short, long) = bench(f"--suite long {SMALL} --mode fwd --mask full --seq-len 1024")
-    assert (short[5:], long[5:]) == ([], ["0.500x", f"{64 / 0.5:.1%}"])
+    assert "relative_time" not in short.figures
+    assert (long.figures["relative_time"], long.figures["relative_tile_rate"]) == pytest.approx((0.5, 64 / 0.5))
 
 
 @pytest.mark.parametrize(
@@ -173,10 +161,10 @@ def test_tile_rates_are_relative_to_the_baseline(bench, monkeypatch):
         ("balance", f"{SMALL} --mask full --seq-len-q 50 --only tilewise sdpa", 4),
     ],
 )
-def test_suites_run_at_small_sizes(bench, one_round, suite, flags, row_count):
+def test_suites_run_at_small_sizes(bench, suite, flags, row_count):
     status, rows = bench(f"--suite {suite} {flags}")
     assert (status, len(rows)) == (0, row_count)
-    assert all(float(row[2]) > 0 for row in rows)
+    assert all_timed(rows)
 
 
 @pytest.mark.parametrize(
@@ -187,18 +175,38 @@ def test_suites_run_at_small_sizes(bench, one_round, suite, flags, row_count):
         ("blocks --all-blocks", lambda options: "blocks" in options["mask"].program),
     ],
 )
-def test_a_variant_is_checked_apart_from_its_baseline(bench, monkeypatch, suite, is_variant):
+def test_a_variant_is_checked_apart_from_its_partner(bench, monkeypatch, suite, is_variant):
     attention = tw.attention
     monkeypatch.setattr(tw, "attention", lambda *qkv, **options: attention(*qkv, **options) * (1 + is_variant(options)))
-    status, (variant, baseline) = bench(f"--suite {suite} {SMALL} --mask causal_document --mode bwd")
-    assert (status, variant[2]) == (1, "FAILED:")
-    assert float(baseline[2]) > 0
+    status, (partner, variant) = bench(f"--suite {suite} {SMALL} --mask causal_document --mode bwd")
+    assert (status, variant.status, partner.status) == (1, "failed", "ok")
 
 
-def test_the_thresholds_skip_the_shares_that_they_are_named_for(bench, one_round):
+def test_the_dense_suite_ends_with_the_mean_and_the_worst_of_each_pass(bench, monkeypatch, capsys, tmp_path):
+    """Its own cases, but for the device and the sizes. PyTorch's CPU kernel stands in for cuDNN."""
+    cases = [replace(case, seq_len=case.seq_len % 127) for case in SUITES["dense"].cases]
+    monkeypatch.setitem(SUITES, "dense", SUITES["dense"]._replace(cases=cases))
+    monkeypatch.setitem(providers.PROVIDERS, "cudnn", providers.sdpa)
+
+    def times(calls, *_):
+        slow = {(case, name): name == "cudnn" and case.seq_len != 12345 % 127 for case, name in calls}
+        return {contestant: timing.Timing(1.0 + is_slow, 0.0) for contestant, is_slow in slow.items()}
+
+    monkeypatch.setattr(speed, "device_times", times)
+    status, rows = bench(f"--suite dense --device cpu --dtype fp32 --batch 1 --output {tmp_path}")
+    worst = "worst 1.000x (full, batch 1, length 26, heads 16, dim 128, fp32)"
+    assert status == 0
+    assert capsys.readouterr().out.splitlines()[-3:-1] == [
+        f"tilewise over cudnn, fp32 dense, {mode}: geometric mean {2 ** (26 / 28):.3f}x in 28 of 28 cases; {worst}"
+        for mode in ("fwd", "bwd")
+    ]
+    assert Results.load(tmp_path / "dense.json").rows == rows
+
+
+def test_the_thresholds_skip_the_shares_that_they_are_named_for(bench):
     status, rows = bench(f"--suite thresholds {SMALL} --batch 1 --seq-len 1024 --n-heads 2 --mask full --mode fwd")
     assert status == 0
-    assert [row[-2] for row in rows[1::2]] == ["(75.0%", "(0.0%", "(75.0%"]
+    assert [row.note for row in rows[1::2]] == ["75.0% skipped", "0.0% skipped", "75.0% skipped"]
 
 
 @pytest.mark.parametrize(
@@ -213,14 +221,14 @@ def test_a_wrong_term_is_not_timed(bench, monkeypatch, term, spoil, culprit):
     attention = tw.attention
     monkeypatch.setattr(tw, "attention", lambda *qkv, **options: attention(*qkv, **spoil(**options)))
     status, [row] = bench(f"{SMALL} --term {term} --mode bwd")
-    assert (status, row[2:5]) == (1, ["FAILED:", "WrongResultError:", culprit])
+    assert status == 1 and is_wrong(row, culprit)
 
 
 def test_a_wrong_plan_is_not_timed(bench, monkeypatch):
     plan = tw.plan
     monkeypatch.setattr(tw, "plan", lambda mask, q, k: plan(tw.causal(), q, k))
     status, [row] = bench(f"--suite planning {SMALL}")
-    assert (status, row[1]) == (1, "FAILED:")
+    assert status == 1 and is_wrong(row, "out")
 
 
 @pytest.mark.parametrize(
@@ -232,35 +240,35 @@ def test_a_wrong_plan_is_not_timed(bench, monkeypatch):
         ("fp8_decode", f"{SMALL} --seq-len-q 4", 9),
     ],
 )
-def test_decode_suites_run_at_small_sizes(bench, one_round, suite, flags, row_count):
+def test_decode_suites_run_at_small_sizes(bench, suite, flags, row_count):
     status, rows = bench(f"--suite {suite} {flags}")
     assert (status, len(rows)) == (0, row_count)
-    assert all(float(row[2]) > 0 for row in rows)
+    assert all_timed(rows)
 
 
 @pytest.mark.parametrize("flags", ["", "--seq-len-q 3 --page-size 7"])
-def test_every_step_is_checked_and_timed(bench, one_round, flags):
+def test_every_step_is_checked_and_timed(bench, flags):
     names = [name for name in STEP_NAMES if name != "uncached" or not flags]
     status, rows = bench(f"{SMALL} --seq-len 1100 --only tilewise --step {' '.join(names)} {flags}")
     assert (status, len(rows)) == (0, len(names))
-    assert all(float(row[2]) > 0 for row in rows)
+    assert all_timed(rows)
 
 
 @pytest.mark.parametrize(
     ("step", "keys"), [("plain", 400), ("uneven", 300), ("window", 52), ("head_indices", 50), ("mla", 200)]
 )
 def test_the_rate_of_a_step_counts_the_bytes_that_it_needs(bench, monkeypatch, step, keys):
-    monkeypatch.setattr(serving, "median_milliseconds", lambda calls, *_: {x: calls[x].count * 0.01 for x in calls})
+    monkeypatch.setattr(
+        serving, "device_times", lambda calls, *_: {x: timing.Timing(calls[x].count * 0.01, 0) for x in calls}
+    )
     _, [row] = bench(f"{SMALL} --step {step} --only tilewise")
-    assert float(row[3]) == pytest.approx(keys * 2 * (32 + 32) * 4 / 1e-5 / 1e9, abs=1e-3)
+    assert row.figures["gb_per_s"] == pytest.approx(keys * 2 * (32 + 32) * 4 / 1e-5 / 1e9, abs=1e-3)
 
 
 def test_a_peer_is_reported_in_its_fastest_formulation(bench, monkeypatch):
-    monkeypatch.setattr(
-        serving, "median_milliseconds", lambda calls, *_: dict(zip(calls, (1, 5, 4, 2, 3), strict=True))
-    )
+    fake_times(monkeypatch, serving, 1, 5, 4, 2, 3)
     _, (_, peer) = bench(f"{SMALL} --step plain")
-    assert " ".join(peer[5:]) == "2.000x 50.0% (tokens first, group as queries)"
+    assert (peer.figures["ms"], peer.note) == (2, "tokens first, group as queries")
 
 
 @pytest.mark.parametrize(
@@ -270,11 +278,10 @@ def test_a_peer_is_reported_in_its_fastest_formulation(bench, monkeypatch):
         ("append", "append_kv", lambda append, *x, **rest: x[2].isnan().any() and append(*x, **rest)),
     ],
 )
-def test_a_wrong_step_is_not_timed_and_loses_no_other_row(bench, one_round, monkeypatch, step, function, spoilt):
+def test_a_wrong_step_is_not_timed_and_loses_no_other_row(bench, monkeypatch, step, function, spoilt):
     monkeypatch.setattr(tw, function, partial(spoilt, getattr(tw, function)))
     status, (wrong, other) = bench(f"{SMALL} --step {step} plain --only tilewise")
-    assert (status, wrong[2:4]) == (1, ["FAILED:", "WrongResultError:"])
-    assert float(other[2]) > 0
+    assert status == 1 and is_wrong(wrong, "out") and all_timed([other])
 
 
 @pytest.mark.parametrize("flags", ["--dtype e4m3 --mode fwd", "--dtype bf16 --kv-dtype e5m2 --step plain"])
@@ -282,23 +289,33 @@ def test_a_wrong_descale_is_not_timed(bench, monkeypatch, flags):
     attention = tw.attention
     monkeypatch.setattr(tw, "attention", lambda *qkv, **options: attention(*qkv, **options) * 1.1)
     status, [row] = bench(f"{SMALL} {flags}")
-    assert (status, row[2:4]) == (1, ["FAILED:", "WrongResultError:"])
+    assert status == 1 and is_wrong(row, "out")
 
 
-def test_the_table_of_errors_tells_quantizing_from_the_kernel(capsys):
-    assert main(f"--suite cpu_errors {SMALL} --batch 1 --seq-len 64".split()) == 0
-    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
-    rms = {tuple(row[:3]): [float(cell.split()[0]) for cell in row[3:]] for row in rows[1:]}
-    assert len(rms) == 21
-    total, kernel, *_ = rms["e4m3", "e4m3", "fp32"]
-    assert kernel < 1e-6 < rms["bf16", "bf16", "fp32"][0] < total < rms["e5m2", "e5m2", "fp32"][0] < 0.1
+def test_the_table_of_errors_tells_quantizing_from_the_kernel(bench):
+    status, rows = bench(f"--suite cpu_errors {SMALL} --batch 1 --seq-len 64")
+    assert (status, len(rows)) == (0, 2 * 21)
+    errors = {(x.case.dtype, x.case.kv_dtype, x.case.out_dtype): x.figures for x in rows if x.note == "normal"}
+    bf16, e4m3, e5m2 = (errors[dtype, None, "fp32"] for dtype in ("bf16", "e4m3", "e5m2"))
+    assert e4m3["kernel_rms"] < 1e-6 < bf16["total_rms"] < e4m3["total_rms"] < e5m2["total_rms"] < 0.1
 
 
-def test_contestants_rotate(monkeypatch):
-    monkeypatch.setattr(timing, "_WALL_TURN_SECONDS", 0)
+def test_contestants_rotate():
     turns = []
-    timing.median_milliseconds({name: lambda name=name: turns.append(name) for name in "abc"}, "cpu")
+    timing.device_times({name: lambda name=name: turns.append(name) for name in "abc"}, "cpu", turn_ms=1e-9)
     assert "".join(turns).startswith("abcbcacab")
+
+
+def test_a_gpu_turn_has_as_many_calls_as_fill_it(monkeypatch):
+    turns, milliseconds = [], iter([2, 2.0, 2.2, 1.8, 2.0, 9.0, 2.0])
+
+    def seconds_per_call(call, repeats, device):
+        turns.append((repeats, device.type))
+        return next(milliseconds) / 1e3
+
+    monkeypatch.setattr(timing, "seconds_per_call", seconds_per_call)
+    assert timing.device_times({"a": print}, "cuda", turn_ms=20)["a"] == pytest.approx((2, (9 - 1.8) / 2))
+    assert turns == [(1, "cuda")] + [(10, "cuda")] * 6
 
 
 def one_key_too_many(q, k, v):
@@ -317,23 +334,24 @@ def nan_outside_the_sample(q, k, v):
     ("attend", "mode", "culprit"),
     [(one_key_too_many, "fwd", "out"), (halved_dk, "bwd", "dk"), (nan_outside_the_sample, "fwd", "out")],
 )
-@pytest.mark.parametrize(("name", "verdict", "exit_status"), [("tilewise", "FAILED:", 1), ("sdpa", "skipped:", 0)])
+@pytest.mark.parametrize(("name", "verdict", "exit_status"), [("tilewise", "failed", 1), ("sdpa", "wrong", 0)])
 def test_a_wrong_result_is_not_timed(bench, monkeypatch, attend, mode, culprit, name, verdict, exit_status):
     monkeypatch.setitem(providers.PROVIDERS, name, lambda case, inputs: Passes(attend, inputs, heads_first=False))
-    status, (wrong, other) = bench(f"{SMALL} --mode {mode}")
-    assert status == exit_status
-    assert wrong[:5] == [mode, name, verdict, "WrongResultError:", culprit]
-    assert float(other[2]) > 0
+    status, rows = bench(f"{SMALL} --mode {mode}")
+    wrong, other = sorted(rows, key=lambda row: row.provider != name)
+    assert (status, wrong.status, wrong.figures) == (exit_status, verdict, {})
+    assert f"{culprit} has relative error" in wrong.note or f"{culprit} is not finite" in wrong.note
+    assert all_timed([other])
 
 
 @pytest.mark.parametrize("peer", ["cudnn", "flash"])
 def test_a_missing_peer_is_skipped_with_the_reason(bench, peer):
     status, rows = bench(f"{SMALL} --mode fwd --only tilewise {peer}")
     assert status == 0
-    assert " ".join(rows[0]) == f"fwd {peer} skipped: it needs a GPU"
+    assert (rows[1].provider, rows[1].status, rows[1].note) == (peer, "skipped", "it needs a GPU")
 
 
-def test_flash_gets_the_layout_that_it_need_not_copy(bench, one_round, monkeypatch):
+def test_flash_gets_the_layout_that_it_need_not_copy(bench, monkeypatch):
     monkeypatch.setattr(providers, "_require_gpu", lambda case: None)
     attention, tokens_first = providers.scaled_dot_product_attention, set()
 
@@ -343,7 +361,7 @@ def test_flash_gets_the_layout_that_it_need_not_copy(bench, one_round, monkeypat
 
     monkeypatch.setattr(providers, "scaled_dot_product_attention", watched)
     _, rows = bench(f"{SMALL} --only flash")
-    assert [float(row[2]) > 0 for row in rows] == [True, True]
+    assert len(rows) == 2 and all_timed(rows)
     assert tokens_first == {True}
 
 
@@ -361,16 +379,16 @@ def test_memory_suite_sees_an_allocation(bench, monkeypatch, device):
     monkeypatch.setattr(tw, "attention", wasteful)
     status, [row] = bench(flags)
     assert status == 0
-    assert float(row[-1]) - float(frugal[-1]) == pytest.approx(8, abs=0.02)
+    assert row.figures["rest_mb"] - frugal.figures["rest_mb"] == pytest.approx(8, abs=0.02)
 
 
 @pytest.mark.parametrize("step", [False, True], ids=["passes", "step"])
-def test_tuning_suite(step, monkeypatch, capsys):
+def test_tuning_suite(bench, step, monkeypatch):
     monkeypatch.setattr("tilewise._trials._Trials.seconds", lambda _, config, runs: 1e-3 / (1 + config.tile_keys))
     cases = SUITES["tuning"].cases[-1:] if step else SUITES["tuning"].cases[:1]
     monkeypatch.setitem(SUITES, "tuning", SUITES["tuning"]._replace(cases=cases))
-    assert main(["--suite", "tuning", *SMALL.split()]) == 0
-    assert capsys.readouterr().out.count("x (tiles of") == (1 if step else 2)
+    status, rows = bench(f"--suite tuning {SMALL}")
+    assert (status, [row.note.startswith("tiles of") for row in rows]) == (0, [True] * (1 if step else 2))
 
 
 def test_startup_suite_runs_from_the_command_line(tmp_path):

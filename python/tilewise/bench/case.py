@@ -1,12 +1,12 @@
 """One problem to measure, and its inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tilewise.bench.families import PACKABLE_FAMILIES, Family, family
+from tilewise.bench.families import DENSE_FAMILIES, PACKABLE_FAMILIES, Family, family
 from tilewise.bench.precision import FLOAT8_DTYPES, Precision, dtype_to_draw, store
 from tilewise.bench.terms import THRESHOLD_NAMES, Term, term
 
@@ -58,6 +58,42 @@ class Case:
     def has_one_dtype(self) -> bool:
         """And no float8, as the peers need it."""
         return not self.has_float8 and self.out_dtype in (None, self.dtype)
+
+    @property
+    def problem(self) -> "Case":
+        """Without the settings that only tilewise has."""
+        return replace(self, packed=False, all_blocks=False, page_size=None)
+
+    @property
+    def name(self) -> str:
+        """All but the sizes and the type."""
+        flags = "exact" * self.exact, "packed" * self.packed, "blocks" * self.all_blocks, "det" * self.deterministic
+        serving = self.page_size and f"pages_{self.page_size}", "eager" * self.eager
+        types = self.kv_dtype and f"kv_{self.kv_dtype}", self.out_dtype and f"out_{self.out_dtype}"
+        parts = self.step or self.mask, self.term, *types, *serving, *flags, self.cuda_kernels
+        return "+".join(part for part in parts if part)
+
+    @property
+    def cells(self) -> dict[str, str]:
+        """What tells it from another case in a table."""
+        return {
+            "mask": self.name,
+            "batch": str(self.batch),
+            "length": str(self.seq_len) if self.queries == self.seq_len else f"{self.queries}x{self.seq_len}",
+            "heads": str(self.n_heads) if self.kv_heads == self.n_heads else f"{self.n_heads}/{self.kv_heads}",
+            "dim": str(self.d_head) if self.value_dim == self.d_head else f"{self.d_head}/{self.value_dim}",
+            "dtype": self.dtype,
+        }
+
+    @property
+    def label(self) -> str:
+        return "{mask}, batch {batch}, length {length}, heads {heads}, dim {dim}, {dtype}".format(**self.cells)
+
+    @property
+    def kind(self) -> str:
+        """Speed-ups are averaged only within a kind, or those under a sparse mask would hide the others."""
+        layout = ("paged" if self.page_size else "contiguous") if self.step else None
+        return f"{self.dtype} {layout or ('dense' if self.mask in DENSE_FAMILIES else 'sparse')}"
 
     def conflict(self) -> str | None:
         """Why these settings do not go together."""

@@ -2,8 +2,8 @@
 
 import argparse
 import dataclasses
-import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -12,13 +12,15 @@ from tilewise.bench.case import Case
 from tilewise.bench.environment import CUDA_KERNELS
 from tilewise.bench.families import FAMILY_NAMES
 from tilewise.bench.job import Job
+from tilewise.bench.machine import hardware, versions
 from tilewise.bench.passes import MODE_COSTS
 from tilewise.bench.precision import DTYPES, FLOAT8_DTYPES
 from tilewise.bench.precompile import precompile
 from tilewise.bench.providers import PROVIDERS
-from tilewise.bench.report import print_machine
-from tilewise.bench.serving import measure_serving
-from tilewise.bench.speed import measure_speed
+from tilewise.bench.results import Results
+from tilewise.bench.running import run
+from tilewise.bench.serving import SERVING
+from tilewise.bench.speed import SPEED
 from tilewise.bench.steps import STEP_NAMES
 from tilewise.bench.suites import DEFAULT_CASES, SUITES, Suite
 from tilewise.bench.terms import TERM_NAMES
@@ -33,15 +35,21 @@ The exit status is 1 if tilewise fails a case. A peer that fails is only skipped
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     flags = parser.parse_args(argv)
-    suites = [SUITES[name] for name in flags.suite] or [_default_suite(flags.device, bool(flags.step))]
-    for suite in suites:
-        if flags.step and suite.measure is not measure_serving:
+    suites = {name: SUITES[name] for name in flags.suite} or {"custom": _default_suite(flags.device, bool(flags.step))}
+    for suite in suites.values():
+        if flags.step and suite.measurement is not SERVING:
             parser.error("--step is set with a suite that has no cache; expected a decode suite, or none")
-        if suite.measure is measure_serving and flags.mode not in (None, ["fwd"]):
+        if suite.measurement is SERVING and flags.mode not in (None, ["fwd"]):
             parser.error(f"--mode is {' '.join(flags.mode)} in a step; expected fwd")
     jobs = [
-        Job(_with_flags(suite.cases, flags), flags.mode or suite.modes, flags.only or suite.only, suite.baseline)
-        for suite in suites
+        Job(
+            _with_flags(suite.cases, flags),
+            flags.mode or suite.modes,
+            flags.only or suite.only,
+            suite.partner,
+            turn_ms=flags.turn_ms or suite.turn_ms,
+        )
+        for suite in suites.values()
     ]
 
     cases = [case for job in jobs for group in job.groups() for case in group]
@@ -54,22 +62,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     if any(case.has_float8 and list(job.modes) != ["fwd"] for job in jobs for case in job.cases):
         parser.error("float8 has no backward pass; expected --mode fwd")
 
-    print_machine(gpu=gpu)
+    if flags.output:
+        flags.output.mkdir(parents=True, exist_ok=True)
+    machine, software = hardware(gpu=gpu), versions(gpu=gpu)
+    print("; ".join(machine.values()), ", ".join(map(" ".join, software.items())), sep="\n", flush=True)
     precompile(jobs)
     passed = True
-    for suite, job in zip(suites, jobs, strict=True):
-        print(f"\n== {suite.summary}", flush=True)
-        start = time.perf_counter()
-        passed &= suite.measure(job)
-        print(f"({time.perf_counter() - start:.0f} s)", flush=True)
+    for (name, suite), job in zip(suites.items(), jobs, strict=True):
+        results = Results(name, suite.summary, machine, software)
+        run(suite.measurement, job, results, flags.output)
+        passed &= results.passed
     return 0 if passed else 1
 
 
 def _default_suite(device: str | None, is_step: bool) -> Suite:
     device = device or ("cuda" if "cuda" in tw.available_backends() else "cpu")
     if is_step:
-        return Suite(f"a step over a cache on {device}", measure_serving, [DEFAULT_CASES[device]], modes=("fwd",))
-    return Suite(f"attention on {device}", measure_speed, [DEFAULT_CASES[device]])
+        return Suite(f"a step over a cache on {device}", SERVING, [DEFAULT_CASES[device]], modes=("fwd",))
+    return Suite(f"attention on {device}", SPEED, [DEFAULT_CASES[device]])
 
 
 def _with_flags(cases: Sequence[Case], flags: argparse.Namespace) -> list[Case]:
@@ -116,4 +126,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--cuda-kernels", choices=CUDA_KERNELS, help="set TILEWISE_CUDA_KERNELS to this for tilewise's calls")
     add("--mode", nargs="+", choices=MODE_COSTS, help="default: the suite's, or fwd bwd")
     add("--only", nargs="+", choices=PROVIDERS, metavar="NAME", help="the providers to time: any of %(choices)s")
+    add("--turn-ms", type=positive, metavar="N", help="the length of a contestant's turn; default: the suite's, or 50")
+    add("--output", type=Path, metavar="DIR", help="write SUITE.json there")
     return parser

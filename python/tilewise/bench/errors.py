@@ -1,7 +1,8 @@
-"""How far the output lies from float64 attention, for each combination of types. It prints a Markdown table."""
+"""How far the output lies from float64 attention, for each combination of types."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -10,42 +11,32 @@ from torch import Tensor
 import tilewise as tw
 from tilewise.bench.case import Case, Inputs
 from tilewise.bench.environment import using_kernels
-from tilewise.bench.job import Job
+from tilewise.bench.job import Job, Measurement
 from tilewise.bench.precision import Precision
 from tilewise.bench.providers import TilewiseCall
 from tilewise.bench.reference import judge, tolerance_of
-from tilewise.bench.report import reason
+from tilewise.bench.results import Row
 
 _OUTLIER_SHARE, _OUTLIER_DEVIATION = 0.001, 10
 
 
-def measure_errors(job: Job) -> bool:
-    print("Each cell is the RMS and the largest error against float64 attention: on the inputs as they were drawn in")
-    print("float32 (total), and as they are stored (kernel). Inputs are N(0, 1); outliers add N(0, 100) to 0.1%.\n")
-    _print_row("q", "k, v", "out", "normal, total", "normal, kernel", "outliers, total", "outliers, kernel")
-    print("|---" * 7 + "|")
-    passed = True
-    for case in job.cases:
-        types = case.dtype, case.kv_dtype or case.dtype, case.out_dtype or "default"
-        try:
-            _print_row(*types, *_cells(case, outliers=False), *_cells(case, outliers=True))
-        except Exception as error:  # the other combinations still deserve their turn
-            passed = False
-            _print_row(*types, f"FAILED: {reason(error)}")
-    _exact.cache_clear()
-    return passed
+def _rows(cases: Sequence[Case], _: Job) -> Iterator[Row]:
+    [case] = cases
+    yield Row(case, "fwd", "tilewise", _errors(case, outliers=False), "normal")
+    yield Row(case, "fwd", "tilewise", _errors(case, outliers=True), "outliers")
 
 
-def _cells(case: Case, outliers: bool) -> list[str]:
+def _errors(case: Case, outliers: bool) -> dict[str, float]:
     inputs = _stored(case, outliers)
     with using_kernels(case.cuda_kernels):
         stored_out = _attend(case, inputs, case.device)
     out = inputs.precision.real("out", stored_out, torch.float64)
     of_drawn, of_stored = _exact(_as_drawn(case), outliers), _exact(replace(case, out_dtype=None), outliers)
     judge("out", out, (out - of_stored).norm() / of_stored.norm(), tolerance_of(inputs.q, stored_out))
-    return [
-        f"{error.square().mean().sqrt():.1e} / {error.abs().max():.1e}" for error in (out - of_drawn, out - of_stored)
-    ]
+    figures: dict[str, float] = {}
+    for name, error in (("total", out - of_drawn), ("kernel", out - of_stored)):
+        figures |= {f"{name}_rms": float(error.square().mean().sqrt()), f"{name}_max": float(error.abs().max())}
+    return figures
 
 
 def _as_drawn(case: Case) -> Case:
@@ -62,7 +53,7 @@ def _stored(case: Case, outliers: bool) -> Inputs:
     return inputs.stored_for(case)
 
 
-@cache
+@lru_cache(maxsize=4)  # those of one case, which the next mostly shares
 def _exact(case: Case, outliers: bool) -> Tensor:
     inputs = _stored(case, outliers)
     q, k, v = (inputs.precision.real(name, x, torch.float64) for name, x in zip("qkv", inputs[:3], strict=True))
@@ -76,5 +67,9 @@ def _attend(case: Case, inputs: Inputs, backend: str) -> Tensor:
     return out
 
 
-def _print_row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
+ERRORS = Measurement(
+    _rows,
+    ("total_rms", "total_max", "kernel_rms", "kernel_max"),
+    "The RMS and the largest error against float64 attention: on the inputs as they were drawn in float32 (total),\n"
+    "and as they are stored (kernel). Inputs are N(0, 1); outliers add N(0, 100) to 0.1%.",
+)

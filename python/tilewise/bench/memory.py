@@ -1,38 +1,32 @@
 """How much memory tilewise needs beyond its inputs and outputs. All of it comes from PyTorch's allocator."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from tilewise.bench.case import Case, Inputs
-from tilewise.bench.job import Job
-from tilewise.bench.passes import Results
+from tilewise.bench.job import Job, Measurement
+from tilewise.bench.passes import Outputs
 from tilewise.bench.providers import tilewise
-from tilewise.bench.reference import Reference, WrongResultError
-from tilewise.bench.report import Table, reason
+from tilewise.bench.reference import Reference
+from tilewise.bench.results import Row
+
+_COLUMNS = ("working_mb", "lse_mb", "row_stats_mb", "dq_sum_mb", "rest_mb")
 
 
-def measure_memory(job: Job) -> bool:
-    print("Peak MB beyond inputs and outputs. The per-row sums follow from the shape; the rest is the difference.")
-    table = Table("peak", "lse", "row stats", "dQ sum", "rest")
-    passed = True
-    for case in job.cases:
-        inputs = Inputs.random(case)
-        reference, passes = Reference(inputs), tilewise(case, inputs)
-        for mode in job.modes:
-            try:
-                # A backward pass also holds what its forward pass saved, so the two are measured together.
-                results, peak = peak_bytes(passes.prepare("fwd" if mode == "fwd" else "fwd_bwd"), case.device)
-                reference.check(results)
-            except (NotImplementedError, WrongResultError) as error:
-                passed = False
-                table.row(case, mode, f"FAILED: {reason(error)}")
-                continue
-            extra = peak - sum(result.nbytes for result in results.values())
-            sums = _per_row_bytes(case, backward=mode != "fwd")
-            table.row(case, mode, *(f"{size / 1e6:.2f}" for size in (extra, *sums, extra - sum(sums))))
-    return passed
+def _rows(cases: Sequence[Case], job: Job) -> Iterator[Row]:
+    [case] = cases
+    inputs = Inputs.random(case)
+    reference, passes = Reference(inputs), tilewise(case, inputs)
+    for mode in job.modes:
+        # A backward pass also holds what its forward pass saved, so the two are measured together.
+        results, peak = peak_bytes(passes.prepare("fwd" if mode == "fwd" else "fwd_bwd"), case.device)
+        reference.check(results)
+        extra = peak - sum(result.nbytes for result in results.values())
+        sums = _per_row_bytes(case, backward=mode != "fwd")
+        sizes = extra, *sums, extra - sum(sums)
+        yield Row(case, mode, "tilewise", {key: size / 1e6 for key, size in zip(_COLUMNS, sizes, strict=True)})
 
 
 def _per_row_bytes(case: Case, *, backward: bool) -> tuple[int, int, int]:
@@ -43,7 +37,7 @@ def _per_row_bytes(case: Case, *, backward: bool) -> tuple[int, int, int]:
     return one_float, 5 * one_float, case.d_head * one_float
 
 
-def peak_bytes(call: Callable[[], Results], device: str) -> tuple[Results, int]:
+def peak_bytes(call: Callable[[], Outputs], device: str) -> tuple[Outputs, int]:
     """The call's results, and the most that it had allocated at one time."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -56,3 +50,10 @@ def peak_bytes(call: Callable[[], Results], device: str) -> tuple[Results, int]:
     assert profile.kineto_results is not None
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     return results, max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+MEMORY = Measurement(
+    _rows,
+    _COLUMNS,
+    "Peak MB beyond inputs and outputs. The per-row sums follow from the shape; the rest is the difference.",
+)

@@ -1,7 +1,7 @@
 """A training step of a Llama-shaped model on packed documents, through Hugging Face Transformers."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from tilewise.bench.case import Case
+from tilewise.bench.comparing import with_ratios
 from tilewise.bench.families import PACKABLE_FAMILIES, family
-from tilewise.bench.job import Job
+from tilewise.bench.job import Job, Measurement
 from tilewise.bench.memory import peak_bytes
-from tilewise.bench.passes import Results
+from tilewise.bench.passes import Outputs
 from tilewise.bench.precision import DTYPES
 from tilewise.bench.reference import WrongResultError
-from tilewise.bench.report import Table, reason
-from tilewise.bench.timing import median_wall_milliseconds_in_turns
+from tilewise.bench.results import Row
+from tilewise.bench.timing import wall_times
+from tilewise.bench.verdicts import not_timed
 
 IMPLEMENTATIONS = {"tilewise": "tilewise", "sdpa": "sdpa", "flex": "flex_attention"}
 _LAYERS = 4
@@ -25,39 +27,27 @@ _TOLERANCES = {"loss": 1e-3, "gradient": 0.1}
 _SETTINGS = ("device", "dtype", "mask", "batch", "seq_len", "n_heads", "n_heads_kv", "d_head")
 
 
-def measure_model(job: Job) -> bool:
-    print(f"Forward, loss and backward of {_LAYERS} layers, with the host's time. Peak MB includes weights.")
-    print("The loss, and the gradient of the first layer's query weights, are checked against sdpa's.")
-    table = Table("provider", "loss", "gradient error", "ms", "time", "peak MB", "more MB")
-    verdicts = [_compare(case, job, table) for case in job.cases]
-    return all(verdicts)
-
-
-def _compare(case: Case, job: Job, table: Table) -> bool:
+def _rows(cases: Sequence[Case], job: Job) -> Iterator[Row]:
+    [case] = cases
     if conflict := _conflict(case, job):
-        table.row(case, "", f"FAILED: {conflict}")
-        return False
+        raise NotImplementedError(conflict)
     model, batch = _model(case), _batch(case)
     weights = sum(parameter.nbytes for parameter in model.parameters())
     expected = _step(model, batch, "sdpa")
 
-    passed = True
-    steps: dict[str, Callable[[], Results]] = {}
-    checks: dict[str, tuple[str, str]] = {}
+    rows: dict[str, Row] = {}
+    steps: dict[str, Callable[[], Outputs]] = {}
+    checks: dict[str, dict[str, float]] = {}
     for name in job.providers(case):
         try:
             step = partial(_step, model, batch, IMPLEMENTATIONS[name])
             checks[name], steps[name] = _check(step(), expected), step
         except Exception as error:  # a peer may fail in any way, and the others still deserve their turn
-            passed &= name != "tilewise"
-            table.row(case, "fwd_bwd", name, f"{'FAILED' if name == 'tilewise' else 'skipped'}: {reason(error)}")
+            rows[name] = not_timed(case, "fwd_bwd", name, error)
     peaks = {name: weights + peak_bytes(step, case.device)[1] for name, step in steps.items()}
-    times = median_wall_milliseconds_in_turns(steps, case.device)
-    for name, ms in times.items():
-        first = next(iter(times))
-        memory = f"{peaks[name] / 1e6:.2f}", f"{(peaks[name] - peaks[first]) / 1e6:+.2f}"
-        table.row(case, "fwd_bwd", name, *checks[name], f"{ms:.1f}", f"{ms / times[first]:.3f}x", *memory)
-    return passed
+    for name, timing in wall_times(steps, case.device, job.turn_ms).items():
+        rows[name] = Row(case, "fwd_bwd", name, checks[name] | timing._asdict() | {"peak_mb": peaks[name] / 1e6})
+    return with_ratios([rows[name] for name in job.providers(case)], job.baseline)
 
 
 def _conflict(case: Case, job: Job) -> str | None:
@@ -105,7 +95,7 @@ def _batch(case: Case) -> dict[str, Tensor]:
     return {name: tensor.to(case.device) for name, tensor in batch.items()}
 
 
-def _step(model: Any, batch: dict[str, Tensor], implementation: str) -> Results:
+def _step(model: Any, batch: dict[str, Tensor], implementation: str) -> Outputs:
     model.config._attn_implementation = implementation
     try:
         loss = model(**batch, use_cache=False).loss
@@ -115,10 +105,17 @@ def _step(model: Any, batch: dict[str, Tensor], implementation: str) -> Results:
         model.zero_grad()
 
 
-def _check(found: Results, expected: Results) -> tuple[str, str]:
-    """The cells for the loss and for the gradient's error."""
+def _check(found: Outputs, expected: Outputs) -> dict[str, float]:
     errors = {name: float((found[name].float() - x).norm() / x.float().norm()) for name, x in expected.items()}
     for name, error in errors.items():
         if not error <= _TOLERANCES[name]:
             raise WrongResultError(f"the {name} differs from sdpa's by {error:.1e} of it")
-    return f"{float(found['loss']):.4f}", f"{errors['gradient']:.1e}"
+    return {"loss": float(found["loss"]), "gradient_error": errors["gradient"]}
+
+
+MODEL = Measurement(
+    _rows,
+    ("loss", "gradient_error", "ms", "spread", "speedup", "relative_time", "peak_mb"),
+    f"Forward, loss and backward of {_LAYERS} layers, with the host's time. Peak MB includes weights.\n"
+    "The loss, and the gradient of the first layer's query weights, are checked against sdpa's.",
+)

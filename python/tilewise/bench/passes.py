@@ -16,7 +16,7 @@ MODE_COSTS = {mode: sum(products) / 2 for mode, products in _PRODUCTS.items()}
 
 Attend = Callable[..., Tensor]  # takes q, k and v, and by name the tensors of the case's term
 # Some of out, dq, dk and dv, each [batch, length, heads, head dim], and of the term's gradients, like d_bias.
-Results = dict[str, Tensor]
+Outputs = dict[str, Tensor]
 
 
 def mode_cost(mode: str, case: Case) -> float:
@@ -44,7 +44,7 @@ class Passes:
         trained = self._tensors if inputs.term.trained and has_backward else {}
         self._trained = {f"d_{name}": x.requires_grad_() for name, x in trained.items()}
 
-    def prepare(self, mode: str) -> Callable[[], Results]:
+    def prepare(self, mode: str) -> Callable[[], Outputs]:
         """The call to time in this mode."""
         if mode == "fwd":
             return lambda: {"out": self._swap(self._forward().detach())}
@@ -54,7 +54,7 @@ class Passes:
         if mode == "bwd":
             return lambda: self._backward(out, d_out)
 
-        def both() -> Results:
+        def both() -> Outputs:
             fresh = self._forward()
             return {"out": self._swap(fresh.detach()), **self._backward(fresh, d_out)}
 
@@ -64,7 +64,7 @@ class Passes:
         with using_kernels(self._cuda_kernels):
             return self._attend(*self._leaves, **self._tensors)
 
-    def _backward(self, out: Tensor, d_out: Tensor) -> Results:
+    def _backward(self, out: Tensor, d_out: Tensor) -> Outputs:
         with using_kernels(self._cuda_kernels):
             gradients = torch.autograd.grad(out, [*self._leaves, *self._trained.values()], d_out, retain_graph=True)
         laid_out = *map(self._swap, gradients[:3]), *gradients[3:]

@@ -15,9 +15,9 @@ from tilewise.bench.case import Case, Inputs
 from tilewise.bench.environment import using_kernels
 from tilewise.bench.job import Job
 from tilewise.bench.providers import PROVIDERS, tilewise
-from tilewise.bench.report import name_of, reason
 from tilewise.bench.servers import formulations
 from tilewise.bench.steps import Step
+from tilewise.bench.verdicts import reason
 
 # Longer cases use the same kernels, and would not all fit in memory at once.
 _LONGEST = 65536
@@ -59,7 +59,7 @@ def _compile(
         for case, future in futures.items():
             # This costs only time: the timed run compiles what is missing, and reports what cannot run.
             if isinstance(error := future.exception(), Exception):
-                print(f"could not compile {provider} for {name_of(case)} ahead: {reason(error)}", file=sys.stderr)
+                print(f"could not compile {provider} for {case.name} ahead: {reason(error)}", file=sys.stderr)
     torch.cuda.empty_cache()
     print(f"(compiled {provider} in {workers} workers, {time.perf_counter() - start:.0f} s)", flush=True)
 

@@ -1,5 +1,6 @@
 """The contestants: one small function each, which binds an implementation to a case or raises with the reason."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -156,6 +157,36 @@ def sdpa(case: Case, inputs: Inputs) -> Passes:
     return Passes(attend, inputs, heads_first=True)
 
 
+def fa2(case: Case, inputs: Inputs) -> Passes:
+    return _flash_attn("flash_attn", case, inputs)
+
+
+def fa3(case: Case, inputs: Inputs) -> Passes:
+    return _flash_attn("flash_attn_interface", case, inputs)
+
+
+def fa4(case: Case, inputs: Inputs) -> Passes:
+    return _flash_attn("flash_attn.cute", case, inputs)
+
+
+def _flash_attn(module: str, case: Case, inputs: Inputs) -> Passes:
+    _require_gpu(case)
+    function = getattr(importlib.import_module(module), "flash_attn_func", None)
+    if function is None:
+        raise ImportError(f"{module} has no flash_attn_func")
+    require_one_dtype(case)
+    _require_term(case)
+    if case.mask not in DENSE_FAMILIES:
+        raise NotImplementedError("it does not have this mask")
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        result = function(q, k, v, causal=case.mask == "causal", deterministic=case.deterministic)
+        out: Tensor = result[0] if isinstance(result, tuple) else result
+        return out
+
+    return Passes(attend, inputs, heads_first=False)
+
+
 def _require_gpu(case: Case) -> None:
     if case.device != "cuda":
         raise NotImplementedError("it needs a GPU")
@@ -183,6 +214,9 @@ PROVIDERS: dict[str, Callable[[Case, Inputs], Passes]] = {
     "efficient": efficient,
     "flex": flex,
     "sdpa": sdpa,
+    "fa2": fa2,
+    "fa3": fa3,
+    "fa4": fa4,
 }
 
 # Those whose failure fails a run.

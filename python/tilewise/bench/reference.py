@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewise.backends import _dropout
 from tilewise.bench.case import Inputs
-from tilewise.bench.passes import Results
+from tilewise.bench.passes import Outputs
 from tilewise.bench.steps import Step
 from tilewise.bench.terms import HEAD_AXES, Tensors, Term
 from tilewise.bench.visibility import strips
@@ -46,7 +46,7 @@ class Reference:
             if x.grad is not None:
                 self._expected[f"d_{name}"] = self._last_group(x.grad, HEAD_AXES[name]).clone()
 
-    def check(self, results: Results) -> None:
+    def check(self, results: Outputs) -> None:
         for name, result in results.items():
             expected, axis = self._expected[name], HEAD_AXES.get(name.removeprefix("d_"))
             sample = self._sample(name, result, -1) if axis is None else self._last_group(result, axis)
@@ -54,7 +54,7 @@ class Reference:
             # With a single visible key, dq and dk are exactly zero.
             judge(name, result, (sample - expected).norm() / expected.norm().clamp(min=1), tolerance)
 
-    def _of_entry(self, inputs: Inputs, entry: int, tensors: Tensors) -> Results:
+    def _of_entry(self, inputs: Inputs, entry: int, tensors: Tensors) -> Outputs:
         """Also adds to the gradients of `tensors`."""
         q, k, v, d_out = (self._sample(name, getattr(inputs, name), entry) for name in ("q", "k", "v", "d_out"))
         heads = inputs.q.shape[2]

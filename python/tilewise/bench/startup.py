@@ -7,33 +7,24 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from tilewise.bench.case import Case, Inputs
-from tilewise.bench.job import Job
+from tilewise.bench.job import Job, Measurement
 from tilewise.bench.providers import tilewise
 from tilewise.bench.reference import Reference
-from tilewise.bench.report import Table
+from tilewise.bench.results import Row
+from tilewise.bench.timing import waiter
 
 
-def measure_startup(job: Job) -> bool:
-    print("Seconds for tilewise's first call in a new process, with PyTorch already running: with empty caches, and")
-    print("with what that process left in tilewise's.")
-    table = Table("cold", "warm")
-    passed = True
-    for case in job.cases:
-        try:
-            with tempfile.TemporaryDirectory() as cache:
-                cold, warm = (_in_new_process(case, job.modes, cache) for _ in range(2))
-        except subprocess.CalledProcessError as error:
-            passed = False
-            table.row(case, "", f"FAILED: the process ended with status {error.returncode}")
-            continue
-        for mode in job.modes:
-            table.row(case, mode, f"{cold[mode]:.2f}", f"{warm[mode]:.3f}")
-    return passed
+def _rows(cases: Sequence[Case], job: Job) -> Iterator[Row]:
+    [case] = cases
+    with tempfile.TemporaryDirectory() as cache:
+        cold, warm = (_in_new_process(case, job.modes, cache) for _ in range(2))
+    for mode in job.modes:
+        yield Row(case, mode, "tilewise", {"cold_s": cold[mode], "warm_s": warm[mode]})
 
 
 def _in_new_process(case: Case, modes: Sequence[str], cache: str) -> dict[str, float]:
@@ -47,7 +38,7 @@ def _in_new_process(case: Case, modes: Sequence[str], cache: str) -> dict[str, f
 
 
 def _first_calls(case: Case, modes: Sequence[str]) -> dict[str, float]:
-    wait: Callable[[], None] = torch.cuda.synchronize if case.device == "cuda" else lambda: None
+    wait = waiter(case.device)
     inputs = Inputs.random(case)
     # This also starts CUDA and autograd, which any training program has done already.
     reference = Reference(inputs)
@@ -66,6 +57,13 @@ def _first_calls(case: Case, modes: Sequence[str]) -> dict[str, float]:
         reference.check(results)
     return seconds
 
+
+STARTUP = Measurement(
+    _rows,
+    ("cold_s", "warm_s"),
+    "Seconds for tilewise's first call in a new process, with PyTorch already running: with empty caches, and\n"
+    "with what that process left in tilewise's.",
+)
 
 if __name__ == "__main__":
     print(json.dumps(_first_calls(Case(**json.loads(sys.argv[1])), sys.argv[2:])))

@@ -2,31 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewise.bench.case import Case
-from tilewise.bench.errors import measure_errors
+from tilewise.bench.errors import ERRORS
 from tilewise.bench.families import DENSE_FAMILIES, SPARSE_FAMILIES
-from tilewise.bench.job import Baseline, Measurement, Providers
-from tilewise.bench.memory import measure_memory
-from tilewise.bench.model import IMPLEMENTATIONS, measure_model
-from tilewise.bench.planning import measure_planning
+from tilewise.bench.job import Measurement, Partner, Providers
+from tilewise.bench.memory import MEMORY
+from tilewise.bench.model import IMPLEMENTATIONS, MODEL
+from tilewise.bench.planning import PLANNING
 from tilewise.bench.precision import FLOAT8_DTYPES
 from tilewise.bench.providers import default_providers
-from tilewise.bench.serving import measure_serving
-from tilewise.bench.speed import measure_speed
-from tilewise.bench.startup import measure_startup
+from tilewise.bench.serving import SERVING
+from tilewise.bench.speed import SPEED
+from tilewise.bench.startup import STARTUP
 from tilewise.bench.terms import THRESHOLD_NAMES
-from tilewise.bench.tuning import measure_tuning
+from tilewise.bench.tuning import TUNING
 
 
 class Suite(NamedTuple):
     summary: str
-    measure: Measurement
+    measurement: Measurement
     cases: Sequence[Case]
     only: Providers | None = None
-    baseline: Baseline = lambda case: case
+    partner: Partner = lambda case: case
     modes: Sequence[str] = ("fwd", "bwd")
+    turn_ms: float | None = None
 
 
 _GPU = Case(device="cuda", dtype="bf16", mask="causal", batch=2, seq_len=16384, n_heads=16, d_head=128)
@@ -42,11 +43,12 @@ DEFAULT_CASES = {"cuda": _GPU, "cpu": _CPU}
 _ALONE = ("tilewise",)
 
 
-def _dense_cases(dim: int) -> list[Case]:
-    """Each has 32,768 tokens of 2,048 channels."""
+def _dense_cases(dim: int, lengths: Sequence[int] = (4096, 16384), **settings: Any) -> list[Case]:
+    """Each has about 32,768 tokens, and by default 2,048 channels."""
+    case = replace(replace(_GPU, n_heads=2048 // dim, d_head=dim), **settings)
     return [
-        replace(_GPU, mask=mask, batch=32768 // length, seq_len=length, n_heads=2048 // dim, d_head=dim)
-        for length in (4096, 16384)
+        replace(case, mask=mask, batch=round(32768 / length), seq_len=length)
+        for length in lengths
         for mask in DENSE_FAMILIES
     ]
 
@@ -80,14 +82,21 @@ def _plain_step(case: Case) -> Case:
 
 SUITES = {
     "dense": Suite(
-        "full and causal attention on a GPU, beside cuDNN",
-        measure_speed,
-        [replace(_GPU, mask=mask, d_head=dim, n_heads=2048 // dim) for dim in (128, 64) for mask in DENSE_FAMILIES],
-        ("tilewise", "cudnn"),
+        "full and causal attention on a GPU, with ragged lengths and grouped heads, beside cuDNN and flash-attn",
+        SPEED,
+        [
+            *(case for dim in (64, 128, 256) for case in _dense_cases(dim, (1024, 4096, 16384))),
+            *_dense_cases(128, [8192], n_heads=32, n_heads_kv=8),
+            *_dense_cases(128, [1000, 12345]),
+            *_dense_cases(64, [4100]),
+            *_dense_cases(128, [4100], n_heads=32, n_heads_kv=4),
+        ],
+        ("tilewise", "cudnn", "fa3", "fa4"),
+        turn_ms=20,
     ),
     "head_dims": Suite(
         "head dims 256, 96, 192, and 192 with values of 128 on a GPU, beside cuDNN",
-        measure_speed,
+        SPEED,
         [
             *_dense_cases(256),
             replace(_GPU, d_head=96),
@@ -98,24 +107,24 @@ SUITES = {
     ),
     "sm80": Suite(
         "full and causal attention with the sm80 kernels, beside FlashAttention-2",
-        measure_speed,
+        SPEED,
         [replace(case, cuda_kernels="sm80") for dim in (128, 64) for case in _dense_cases(dim)],
         ("tilewise", "flash"),
     ),
     "masks": Suite(
         "the other mask families on a GPU, beside FlexAttention",
-        measure_speed,
+        SPEED,
         [replace(_GPU, mask=mask) for mask in SPARSE_FAMILIES],
     ),
     "triton": Suite(
         "the Triton back end under every mask family, beside FlexAttention",
-        measure_speed,
+        SPEED,
         [replace(_GPU, mask=mask) for mask in (*DENSE_FAMILIES, *SPARSE_FAMILIES)],
         ("triton", "flex"),
     ),
     "blocks": Suite(
         "random block masks beside full attention, and column ranges with and without an all-ones block mask",
-        measure_speed,
+        SPEED,
         [
             *(replace(_GPU, mask=f"blocks_{share}pct") for share in (10, 25, 50)),
             *(replace(_GPU, mask=mask, all_blocks=True) for mask in ("shared_question", "random_eviction")),
@@ -125,20 +134,20 @@ SUITES = {
     ),
     "packed": Suite(
         "packed sequences, beside the same work as a document mask",
-        measure_speed,
+        SPEED,
         [replace(_GPU, mask=mask, packed=True) for mask in ("causal_document", "short_documents")],
         _ALONE,
         lambda case: replace(case, packed=False),
     ),
     "planning": Suite(
         "the time to plan a causal document mask",
-        measure_planning,
+        PLANNING,
         [replace(_GPU, mask="causal_document", seq_len=length) for length in (16384, 131072)],
         _ALONE,
     ),
     "deterministic": Suite(
         "the deterministic backward pass, beside the ordinary one",
-        measure_speed,
+        SPEED,
         [
             *(replace(_GPU, mask=mask, deterministic=True) for mask in (*DENSE_FAMILIES, *SPARSE_FAMILIES)),
             replace(_GPU, n_heads=32, n_heads_kv=8, deterministic=True),
@@ -150,14 +159,14 @@ SUITES = {
     ),
     "long": Suite(
         "a million tokens under a window and under documents, beside an eighth of that length",
-        measure_speed,
+        SPEED,
         [replace(_GPU, mask=mask, batch=1, seq_len=1 << 20, n_heads=8) for mask in ("window_1024", "documents_2048")],
         _ALONE,
         lambda case: replace(case, seq_len=-(-case.seq_len // 8)),
     ),
     "balance": Suite(
         "tiles of very uneven cost, and too few tiles to fill a GPU, beside cuDNN where it applies",
-        measure_speed,
+        SPEED,
         [
             replace(_GPU, mask="sink_window", batch=1, n_heads=32, n_heads_kv=8),
             replace(_GPU, mask="sink_window", batch=1, n_heads=8, n_heads_kv=1),
@@ -169,19 +178,19 @@ SUITES = {
     ),
     "dynamic": Suite(
         "Dynamic Mask Attention that keeps a 16th of the keys, selection included, beside dense causal attention",
-        measure_speed,
+        SPEED,
         [replace(_GPU, batch=1, seq_len=32768, n_heads=32, n_heads_kv=8)],
         lambda case: _ALONE if case.term else ("tilewise", "cudnn"),
         lambda case: replace(case, term="dynamic"),
     ),
     "bias": Suite(
         "a trained bias for each head, query and key, beside PyTorch's memory-efficient kernel",
-        measure_speed,
+        SPEED,
         [replace(_GPU, mask="full", batch=4, seq_len=4096, term="trained_bias")],
     ),
     "terms": Suite(
         "each score term beside none, and softcap, ALiBi and a gate beside FlexAttention",
-        measure_speed,
+        SPEED,
         [
             *(replace(_GPU, term=term) for term in ("trained_sinks", "dropout")),
             *(
@@ -195,14 +204,14 @@ SUITES = {
     ),
     "thresholds": Suite(
         "thresholds that skip three quarters of the tiles, or none, beside the same calls without them",
-        measure_speed,
+        SPEED,
         [replace(_GPU, mask=mask, term=term) for mask in DENSE_FAMILIES for term in THRESHOLD_NAMES],
         _ALONE,
         lambda case: replace(case, exact=True),
     ),
     "decode": Suite(
         "one query over contiguous and paged caches on a GPU, beside cuDNN and FlashAttention-2",
-        measure_serving,
+        SERVING,
         [
             *(
                 replace(_STEP, batch=batch, seq_len=length, page_size=page_size)
@@ -213,12 +222,12 @@ SUITES = {
             *(replace(_STEP, step=step, batch=8, seq_len=524288) for step in ("indices", "head_indices")),
             *(replace(_SHORT_STEP, step=step, eager=True) for step in ("plain", "window", "append")),
         ],
-        baseline=_contiguous,
+        partner=_contiguous,
         modes=("fwd",),
     ),
     "decode_features": Suite(
         "masks, score terms, other shapes and prefill over a cache on a GPU, beside the plain call",
-        measure_serving,
+        SERVING,
         [
             *(replace(_STEP, step=step) for step in ("window", "head_windows", "blocks", "top_k")),
             replace(_STEP, step="tree", seq_len_q=8),
@@ -241,7 +250,7 @@ SUITES = {
     ),
     "fp8": Suite(
         "the forward pass in float8, and with float32 output, beside bfloat16 on a GPU",
-        measure_speed,
+        SPEED,
         [
             *(replace(case, dtype="e4m3") for dim in (128, 256, 64) for case in _dense_cases(dim)[2:]),
             *(replace(case, out_dtype="fp32") for dim in (128, 64) for case in _dense_cases(dim)[:2]),
@@ -252,7 +261,7 @@ SUITES = {
     ),
     "fp8_decode": Suite(
         "decoding and long chunks over a float8 cache, beside a bfloat16 cache on a GPU",
-        measure_serving,
+        SERVING,
         [
             *(
                 replace(_STEP, kv_dtype="e4m3", batch=batch, seq_len=length, page_size=page_size)
@@ -270,38 +279,39 @@ SUITES = {
         modes=("fwd",),
     ),
     "errors": Suite(
-        "the error of each combination of types on a GPU", measure_errors, _combinations("cuda"), _ALONE, modes=("fwd",)
+        "the error of each combination of types on a GPU", ERRORS, _combinations("cuda"), _ALONE, modes=("fwd",)
     ),
     "cpu_errors": Suite(
         "the error of each combination of types on the CPU",
-        measure_errors,
+        ERRORS,
         _combinations("cpu"),
         _ALONE,
         modes=("fwd",),
     ),
     "cpu_decode": Suite(
         "one query over contiguous and paged caches on the CPU, beside PyTorch",
-        measure_serving,
+        SERVING,
         [
             replace(_STEP, device="cpu", dtype=dtype, batch=batch, seq_len=32768 // batch, page_size=16)
             for dtype in ("fp32", "bf16")
             for batch in (1, 8, 64)
         ],
-        baseline=_contiguous,
+        partner=_contiguous,
         modes=("fwd",),
     ),
     "cpu": Suite(
-        "causal attention and eight packed documents on the CPU, beside PyTorch",
-        measure_speed,
+        "full and causal attention and eight packed documents on the CPU, in fp32 and bf16, beside PyTorch",
+        SPEED,
         [
-            replace(_CPU, mask=mask, seq_len=length, d_head=dim)
-            for mask, length in (("causal", 2048), ("causal", 4096), ("causal_document", 4096))
+            replace(_CPU, dtype=dtype, mask=mask, seq_len=length, d_head=dim)
+            for dtype in ("fp32", "bf16")
+            for mask, length in (("full", 2048), ("causal", 2048), ("causal", 4096), ("causal_document", 4096))
             for dim in (64, 128)
         ],
     ),
     "tuning": Suite(
         "what tw.tune takes, and what it gains",
-        measure_tuning,
+        TUNING,
         [
             _GPU,
             replace(_GPU, mask="short_documents"),
@@ -315,20 +325,20 @@ SUITES = {
     ),
     "model": Suite(
         "a training step of a Llama on packed documents, through Transformers, beside its sdpa and flex_attention",
-        measure_model,
+        MODEL,
         [replace(_GPU, mask="causal_document", batch=1, n_heads=32, n_heads_kv=8)],
         tuple(IMPLEMENTATIONS),
         modes=("fwd_bwd",),
     ),
     "startup": Suite(
         "the time of tilewise's first calls, with an empty cache and with a warm one",
-        measure_startup,
+        STARTUP,
         [replace(_GPU, mask="causal_document")],
         _ALONE,
     ),
     "memory": Suite(
         "tilewise's working memory on a very long row of documents",
-        measure_memory,
+        MEMORY,
         [replace(_GPU, mask="causal_document", batch=1, seq_len=262144)],
         _ALONE,
     ),

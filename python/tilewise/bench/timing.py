@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -16,14 +16,20 @@ Name = TypeVar("Name")
 # Two or three contestants each go first equally often.
 _ROUNDS = 6
 # A turn lasts long enough for the clocks to settle under its own load, but is short enough to be queued ahead.
-_GPU_TURN_MILLISECONDS = 50
+_TURN_MS = 50
 _GPU_REPEATS = (2, 64)
-_WALL_TURN_SECONDS = 0.05
 # The gap between two replays is then a small share of each.
 _LEAST_CALLS_IN_GRAPH = 8
 # Their launches fit in the GPU's queue, so the host never waits for it.
 _HOST_REPEATS = 8
 _HOST_BURSTS = 9
+
+
+class Timing(NamedTuple):
+    """Of one call. The fields are figures of a row."""
+
+    ms: float  # the median of the turns
+    spread: float  # the slowest turn less the fastest, as a share of the median
 
 
 class Replay:
@@ -53,18 +59,22 @@ class Replay:
         return self._result
 
 
-def median_milliseconds(
-    calls: Mapping[Name, Call], device: str, gpu_turn_milliseconds: float = _GPU_TURN_MILLISECONDS
-) -> dict[Name, float]:
-    return _in_turns({name: _turn(call, device, gpu_turn_milliseconds) for name, call in calls.items()})
+def device_times(calls: Mapping[Name, Call], device: str, turn_ms: float | None = None) -> dict[Name, Timing]:
+    return _in_turns({name: _turn(call, device, turn_ms or _TURN_MS) for name, call in calls.items()})
 
 
-def median_host_milliseconds(calls: Mapping[Name, Call], device: str) -> dict[Name, float]:
+def host_times(calls: Mapping[Name, Call], device: str) -> dict[Name, Timing]:
     """Until a call returns, whether or not the device has finished."""
-    return _in_turns({name: partial(_host_turn, call, _waiter(device)) for name, call in calls.items()})
+    return _in_turns({name: partial(_host_turn, call, waiter(device)) for name, call in calls.items()})
 
 
-def _in_turns(turns: Mapping[Name, Callable[[], float]]) -> dict[Name, float]:
+def wall_times(calls: Mapping[Name, Call], device: str, turn_ms: float | None = None) -> dict[Name, Timing]:
+    """Of calls made back to back, until the device has finished them: the slower of host and device sets it."""
+    wait = waiter(device)
+    return _in_turns({name: partial(_wall_turn, call, turn_ms or _TURN_MS, wait) for name, call in calls.items()})
+
+
+def _in_turns(turns: Mapping[Name, Callable[[], float]]) -> dict[Name, Timing]:
     """The contestants take turns and rotate, so that all meet the same clocks, heat and power limit."""
     times: dict[Name, list[float]] = {name: [] for name in turns}
     order = list(turns)
@@ -72,25 +82,17 @@ def _in_turns(turns: Mapping[Name, Callable[[], float]]) -> dict[Name, float]:
         for name in order:
             times[name].append(turns[name]())
         order = order[1:] + order[:1]
-    return {name: statistics.median(samples) for name, samples in times.items()}
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    return {name: Timing(ms, (max(times[name]) - min(times[name])) / ms) for name, ms in medians.items()}
 
 
-def median_wall_milliseconds(call: Call, device: str) -> float:
-    """Of calls made back to back, until the device has finished them: the slower of host and device sets it."""
-    return statistics.median(_wall_turn(call, _waiter(device)) for _ in range(_ROUNDS))
-
-
-def median_wall_milliseconds_in_turns(calls: Mapping[Name, Call], device: str) -> dict[Name, float]:
-    return _in_turns({name: partial(_wall_turn, call, _waiter(device)) for name, call in calls.items()})
-
-
-def _waiter(device: str) -> Call:
+def waiter(device: str) -> Call:
     return torch.cuda.synchronize if device == "cuda" else lambda: None
 
 
 def _turn(call: Call, device: str, milliseconds: float) -> Callable[[], float]:
     if device != "cuda":
-        return partial(_wall_turn, call)
+        return partial(_wall_turn, call, milliseconds, waiter(device))
     fewest, most = _GPU_REPEATS
     return partial(_gpu_turn, call, max(fewest, min(round(milliseconds / _gpu_turn(call, 1)), most)))
 
@@ -111,10 +113,10 @@ def _host_turn(call: Call, wait: Call) -> float:
     return statistics.median(bursts)
 
 
-def _wall_turn(call: Call, wait: Call = lambda: None) -> float:
+def _wall_turn(call: Call, milliseconds: float, wait: Call) -> float:
     wait()
     start, repeats = time.perf_counter(), 0
-    while time.perf_counter() - start < _WALL_TURN_SECONDS or repeats == 0:
+    while time.perf_counter() - start < milliseconds / 1e3 or repeats == 0:
         call()
         repeats += 1
     wait()
