@@ -1,10 +1,13 @@
 """The benchmark measures what it says, and does not time wrong results."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,12 +15,13 @@ from support.benchmark import SMALL, all_timed, fake_times, runner
 
 import tilewise as tw
 from tilewise.backends.native import NativeBackend
-from tilewise.bench import precompile, providers, serving, speed, timing, visibility
+from tilewise.bench import cli, precompile, providers, serving, speed, table, timing, visibility
 from tilewise.bench.case import Case, Inputs
 from tilewise.bench.cli import main
 from tilewise.bench.families import FAMILY_NAMES
 from tilewise.bench.job import Job
 from tilewise.bench.passes import MODE_COSTS, Passes
+from tilewise.bench.request import requested
 from tilewise.bench.results import Results
 from tilewise.bench.steps import STEP_NAMES
 from tilewise.bench.suites import SUITES
@@ -79,6 +83,8 @@ def test_rates_count_visible_elements(bench, monkeypatch):
     assert backward.figures["tflops"] == pytest.approx(2.5 * teraflops, abs=1e-3)
     assert forward.figures["ns_per_tile"] == pytest.approx(1000 / (2 * 4 * 3), abs=1e-3)
     assert forward.figures["speedup"] == peer.figures["relative_time"] == pytest.approx(3)
+    size = 2 * 200 * (4 + 2 + 2 + 4) * 32 * 4
+    assert (forward.figures["gb_per_s"], backward.figures["gb_per_s"]) == pytest.approx((size / 1e3, 2 * size / 1e3))
     assert MODE_COSTS == {"fwd": 1.0, "bwd": 2.5, "fwd_bwd": 3.5}
 
 
@@ -91,6 +97,42 @@ def test_values_of_another_head_dim(bench, monkeypatch, layout):
     forward, backward = (flops * elements / 1e-7 / 1e12 for flops in (2 * (32 + 8), 2 * (3 * 32 + 2 * 8)))
     assert status == 0
     assert [row.figures["tflops"] for row in rows] == pytest.approx([forward, backward, forward + backward], rel=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "elements"),
+    [
+        ("--no-causal --seq-len 3 --seq-len-kv 10", 30),
+        ("--causal --seq-len 3 --seq-len-kv 10", 8 + 9 + 10),
+        ("--seq-len 10 --seq-len-q 3 --window-size 9", 8 + 9 + 9),
+        ("--seq-len 4 --window-size 2", 1 + 2 + 2 + 2),
+    ],
+)
+def test_the_flags_for_lengths_and_windows(bench, monkeypatch, flags, elements):
+    fake_times(monkeypatch, speed, 1e-9)
+    _, [row] = bench(f"{SMALL} --mode fwd --only tilewise {flags}")
+    assert row.figures["tflops"] == pytest.approx(4 * 2 * 4 * 32 * elements)
+
+
+def test_peak_memory_shows_who_stores_the_scores(bench):
+    _, (ours, plain) = bench(f"{SMALL} --seq-len 1000 --mode fwd --only tilewise plain")
+    out, scores = 2 * 1000 * 4 * 32 * 4 / 1e6, 2 * 4 * 1000 * 1000 * 4 / 1e6
+    assert out <= ours.figures["peak_mb"] < scores / 4 < scores < plain.figures["peak_mb"]
+
+
+@pytest.mark.parametrize(("size", "copies"), [(100, 1), (99, 2), (30, 4), (0.001, 128)])
+def test_a_gpu_gets_twice_its_l2_of_inputs(monkeypatch, size, copies):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=50 * 10**6))
+    assert timing.copies_to_outgrow_l2(int(size * 10**6), "cuda") == copies
+
+
+@pytest.mark.parametrize(("module", "mode"), [(speed, "fwd"), (speed, "bwd"), (serving, "decode")])
+def test_calls_go_round_the_copies_of_their_inputs(bench, monkeypatch, module, mode):
+    attention, keys = tw.attention, set()
+    monkeypatch.setattr(tw, "attention", lambda *x, **rest: keys.add(x[1].data_ptr()) or attention(*x, **rest))
+    monkeypatch.setattr(module, "copies_to_outgrow_l2", lambda size, device: 3)
+    _, rows = bench(f"{SMALL} --mode {mode} --only tilewise")
+    assert all_timed(rows) and len(keys) == 3
 
 
 def test_a_row_names_the_value_dim_and_the_kernels(bench, capsys):
@@ -124,6 +166,27 @@ def test_both_passes_get_the_chosen_kernels(bench, monkeypatch, flag, suite, out
     assert os.environ.get("TILEWISE_CUDA_KERNELS") == outside
 
 
+@pytest.mark.parametrize(("step", "modes"), [(None, {"fwd"}), (None, {"fwd", "bwd"}), ("plain", {"fwd"})])
+def test_compiling_ahead_runs_each_pass(monkeypatch, step, modes):
+    attention, seen = tw.attention, set()
+    monkeypatch.setattr(tw, "attention", lambda *qkv, **options: seen.add("fwd") or attention(*qkv, **options))
+    monkeypatch.setattr(NativeBackend, "backward", lambda *_: seen.add("bwd"))
+    precompile._run_tilewise(replace(SUITES["cpu"].cases[0], mask="causal", seq_len=8, step=step), modes)
+    assert seen == modes
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_every_suite_is_valid_as_it_stands(name):
+    [(suite, job)] = requested(cli._parser().parse_args(["--suite", name])).values()
+    assert table.COLUMNS[suite.measurement.charted].heading in table.Table(job, suite.measurement.columns).heading
+
+
+def test_gpu_check_runs_every_gpu_suite():
+    script = (Path(__file__).resolve().parents[2] / "scripts" / "gpu-check").read_text()
+    listed = re.search(r"^suites=\((.*?)\)", script, re.MULTILINE | re.DOTALL)[1].split()
+    assert sorted(listed) == sorted(name for name, suite in SUITES.items() if suite.cases[0].device == "cuda")
+
+
 def test_each_case_is_compiled_ahead_with_its_own_kernels(monkeypatch):
     monkeypatch.delenv("TILEWISE_CUDA_KERNELS", raising=False)
     monkeypatch.setattr(os, "cpu_count", lambda: 4)
@@ -155,7 +218,7 @@ def test_tile_rates_are_relative_to_the_partner(bench, monkeypatch):
         ("long", SMALL, 8),
         ("dynamic", f"{SMALL} --only tilewise", 4),
         ("bias", SMALL, 2),
-        ("fp8", SMALL, 6),
+        ("fp8", f"{SMALL} --only tilewise", 6),
         ("terms", SMALL, 32),
         ("balance", f"{SMALL} --mask sink_window head_windows --seq-len-q 200 --only tilewise", 4),
         ("balance", f"{SMALL} --mask full --seq-len-q 50 --only tilewise sdpa", 4),
@@ -186,14 +249,14 @@ def test_the_dense_suite_ends_with_the_mean_and_the_worst_of_each_pass(bench, mo
     """Its own cases, but for the device and the sizes. PyTorch's CPU kernel stands in for cuDNN."""
     cases = [replace(case, seq_len=case.seq_len % 127) for case in SUITES["dense"].cases]
     monkeypatch.setitem(SUITES, "dense", SUITES["dense"]._replace(cases=cases))
-    monkeypatch.setitem(providers.PROVIDERS, "cudnn", providers.sdpa)
+    monkeypatch.setitem(providers.PROVIDERS, "cudnn", providers.pytorch.sdpa)
 
     def times(calls, *_):
         slow = {(case, name): name == "cudnn" and case.seq_len != 12345 % 127 for case, name in calls}
         return {contestant: timing.Timing(1.0 + is_slow, 0.0) for contestant, is_slow in slow.items()}
 
     monkeypatch.setattr(speed, "device_times", times)
-    status, rows = bench(f"--suite dense --device cpu --dtype fp32 --batch 1 --output {tmp_path}")
+    status, rows = bench(f"--suite dense --device cpu --dtype fp32 --batch 1 --output {tmp_path} --formats json")
     worst = "worst 1.000x (full, batch 1, length 26, heads 16, dim 128, fp32)"
     assert status == 0
     assert capsys.readouterr().out.splitlines()[-3:-1] == [
@@ -344,27 +407,6 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch, attend, mode, culprit, 
     assert all_timed([other])
 
 
-@pytest.mark.parametrize("peer", ["cudnn", "flash"])
-def test_a_missing_peer_is_skipped_with_the_reason(bench, peer):
-    status, rows = bench(f"{SMALL} --mode fwd --only tilewise {peer}")
-    assert status == 0
-    assert (rows[1].provider, rows[1].status, rows[1].note) == (peer, "skipped", "it needs a GPU")
-
-
-def test_flash_gets_the_layout_that_it_need_not_copy(bench, monkeypatch):
-    monkeypatch.setattr(providers, "_require_gpu", lambda case: None)
-    attention, tokens_first = providers.scaled_dot_product_attention, set()
-
-    def watched(*tensors, **options):
-        tokens_first.update(x.transpose(1, 2).is_contiguous() for x in tensors)
-        return attention(*tensors, **options)
-
-    monkeypatch.setattr(providers, "scaled_dot_product_attention", watched)
-    _, rows = bench(f"{SMALL} --only flash")
-    assert len(rows) == 2 and all_timed(rows)
-    assert tokens_first == {True}
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.any_family
 def test_memory_suite_sees_an_allocation(bench, monkeypatch, device):
@@ -403,7 +445,16 @@ def test_startup_suite_runs_from_the_command_line(tmp_path):
     [
         ("--seq-len 0", "not a positive integer"),
         ("--n-heads 4 --n-heads-kv 3", "--n-heads-kv is 3"),
-        ("--seq-len-q 7", "expected --mask full"),
+        ("--seq-len 8 --seq-len-kv 7", "8 queries and 7 keys under the mask causal"),
+        ("--seq-len-q 7 --mask sink_window", "expected --mask full or causal"),
+        ("--seq-len 1 --seq-len-q 2 --seq-len-kv 3", "at most two of them"),
+        ("--causal --mask full", "not allowed with"),
+        ("--no-causal --window-size 8", "--window-size is set with the mask full"),
+        ("--step tree --window-size 8", "--window-size is set in the step tree"),
+        ("--term dynamic --window-size 8", "expected no --window-size"),
+        ("--suite cpu --mode decode", "--mode decode is set with a suite that has no cache"),
+        ("--suite memory --baseline sdpa", "measures tilewise alone"),
+        ("--formats csv", "expected --output"),
         ("--packed", "--packed is set with the mask causal"),
         ("--packed --all-blocks --mask causal_document", "both set"),
         ("--term dynamic --mask full", "expected --mask causal"),

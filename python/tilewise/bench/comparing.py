@@ -28,7 +28,7 @@ def peers(rows: Sequence[Row]) -> list[str]:
 
 
 def with_ratios(rows: Sequence[Row], baseline: str | None) -> Iterator[Row]:
-    """Of rows that took turns. The default baseline is the first peer that was timed."""
+    """Of rows that took turns. The default baseline is the first peer that was timed, and its row shows 1."""
     baseline = baseline or next(iter(peers(rows)), None)
     own = (row for row in rows if row.provider in OWN_PROVIDERS and row.case == rows[0].case)
     first = next(filter(_timed, own), None)

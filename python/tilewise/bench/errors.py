@@ -13,7 +13,7 @@ from tilewise.bench.case import Case, Inputs
 from tilewise.bench.environment import using_kernels
 from tilewise.bench.job import Job, Measurement
 from tilewise.bench.precision import Precision
-from tilewise.bench.providers import TilewiseCall
+from tilewise.bench.providers.own import TilewiseCall
 from tilewise.bench.reference import judge, tolerance_of
 from tilewise.bench.results import Row
 
@@ -70,6 +70,7 @@ def _attend(case: Case, inputs: Inputs, backend: str) -> Tensor:
 ERRORS = Measurement(
     _rows,
     ("total_rms", "total_max", "kernel_rms", "kernel_max"),
+    "total_rms",
     "The RMS and the largest error against float64 attention: on the inputs as they were drawn in float32 (total),\n"
     "and as they are stored (kernel). Inputs are N(0, 1); outliers add N(0, 100) to 0.1%.",
 )

@@ -61,9 +61,9 @@ def family(name: str, length: int, device: torch.device | str, heads: int = 1, k
         case "full":
             return Family(lambda b, h, q, k: (q >= 0) & (k >= 0), None)
         case "causal":
-            return Family(lambda b, h, q, k: q >= k, tw.causal())
+            return causal_band(None)
         case "window_1024":
-            return Family(lambda b, h, q, k: (q >= k) & (q - k < 1024), tw.window(1023), reach=1023)
+            return causal_band(1024)
         case "sink_window":
             return Family(
                 lambda b, h, q, k: (q >= k) & ((q - k < 1024) | (k < 64)),
@@ -99,6 +99,18 @@ def family(name: str, length: int, device: torch.device | str, heads: int = 1, k
         case "head_windows":
             return _head_windows(tw.partition_windows(length, kv_heads).to(device), heads // kv_heads)
     raise ValueError(f"the family is {name!r}; expected one of {', '.join(FAMILY_NAMES)}")
+
+
+def causal_band(window: int | None, offset: int = 0) -> Family:
+    """The first query is at the key `offset`. A window counts a query's own key."""
+
+    def predicate(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        q = q + offset if offset else q
+        return q >= k if window is None else (q >= k) & (q - k < window)
+
+    if window is None:
+        return Family(predicate, tw.causal())
+    return Family(predicate, tw.window(window - 1), reach=None if offset else window - 1)
 
 
 def _causal_documents(ids: Tensor) -> Family:

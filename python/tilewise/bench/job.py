@@ -24,7 +24,8 @@ class Job(NamedTuple):
 
     def providers(self, case: Case) -> Sequence[str]:
         only = self.only or default_providers
-        return only(case) if callable(only) else only
+        names = only(case) if callable(only) else only
+        return list(dict.fromkeys([*names, self.baseline] if self.baseline else names))
 
     def groups(self) -> list[list[Case]]:
         """Each partner, followed by the cases that have it."""
@@ -37,4 +38,6 @@ class Job(NamedTuple):
 class Measurement(NamedTuple):
     rows: Callable[[Sequence[Case], Job], Iterator[Row]]  # of one group of the job's cases
     columns: Sequence[str]
+    charted: str  # the column that a chart shows
     legend: str
+    has_peers: bool = False  # or it measures tilewise alone

@@ -2,17 +2,20 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 
 from tilewise.bench.case import Case, Inputs
+from tilewise.bench.environment import using
 from tilewise.bench.job import Job, Measurement
-from tilewise.bench.passes import Outputs
-from tilewise.bench.providers import tilewise
+from tilewise.bench.providers.own import tilewise
 from tilewise.bench.reference import Reference
 from tilewise.bench.results import Row
 
 _COLUMNS = ("working_mb", "lse_mb", "row_stats_mb", "dq_sum_mb", "rest_mb")
+
+Result = TypeVar("Result")
 
 
 def _rows(cases: Sequence[Case], job: Job) -> Iterator[Row]:
@@ -37,23 +40,25 @@ def _per_row_bytes(case: Case, *, backward: bool) -> tuple[int, int, int]:
     return one_float, 5 * one_float, case.d_head * one_float
 
 
-def peak_bytes(call: Callable[[], Outputs], device: str) -> tuple[Outputs, int]:
+def peak_bytes(call: Callable[[], Result], device: str) -> tuple[Result, int]:
     """The call's results, and the most that it had allocated at one time."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         results = call()
         return results, torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-    # The CPU's allocator keeps no statistics, but reports to the profiler.
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    # The CPU's allocator keeps no statistics, but reports to the profiler, which logs an error if it finds no GPU.
+    with using("KINETO_LOG_LEVEL", "6"), torch.autograd.profiler.profile(profile_memory=True) as profile:
         results = call()
     assert profile.kineto_results is not None
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return results, max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return results, max(itertools.accumulate(changes, initial=0))
 
 
 MEMORY = Measurement(
     _rows,
     _COLUMNS,
+    "working_mb",
     "Peak MB beyond inputs and outputs. The per-row sums follow from the shape; the rest is the difference.",
 )

@@ -116,6 +116,8 @@ def _check(found: Outputs, expected: Outputs) -> dict[str, float]:
 MODEL = Measurement(
     _rows,
     ("loss", "gradient_error", "ms", "spread", "speedup", "relative_time", "peak_mb"),
+    "ms",
     f"Forward, loss and backward of {_LAYERS} layers, with the host's time. Peak MB includes weights.\n"
     "The loss, and the gradient of the first layer's query weights, are checked against sdpa's.",
+    has_peers=True,
 )

@@ -7,7 +7,7 @@ import tilewise as tw
 from tilewise.bench.case import Case, Inputs
 from tilewise.bench.environment import using_kernels
 from tilewise.bench.job import Job, Measurement
-from tilewise.bench.providers import TilewiseCall
+from tilewise.bench.providers.own import TilewiseCall
 from tilewise.bench.reference import Reference
 from tilewise.bench.results import Row
 from tilewise.bench.timing import device_times, wall_times
@@ -33,5 +33,6 @@ def _microseconds(case: Case, job: Job) -> dict[str, float]:
 PLANNING = Measurement(
     _rows,
     ("device_us", "wall_us"),
+    "device_us",
     "Microseconds for one plan, which serves both passes: on the device, and by the clock with the host's share.",
 )

@@ -14,7 +14,8 @@ import torch
 from tilewise.bench.case import Case, Inputs
 from tilewise.bench.environment import using_kernels
 from tilewise.bench.job import Job
-from tilewise.bench.providers import PROVIDERS, tilewise
+from tilewise.bench.providers import PROVIDERS
+from tilewise.bench.providers.own import tilewise
 from tilewise.bench.servers import formulations
 from tilewise.bench.steps import Step
 from tilewise.bench.verdicts import reason
@@ -34,8 +35,10 @@ def precompile(jobs: Sequence[Job]) -> None:
         with using_kernels(kernels):
             _compile("tilewise", _run_tilewise, ThreadPoolExecutor, share)
     processes = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"))
-    for provider in ("triton", "flex"):
-        _compile(provider, partial(_run_in_process, provider), processes, _modes_by_case(jobs, provider))
+    # flex_tuned times its candidates as it compiles them, so it has to wait until it has the GPU to itself.
+    for provider in ("triton", "tw_flex", "flex"):
+        work = {case: modes for case, modes in _modes_by_case(jobs, provider).items() if not case.step}
+        _compile(provider, partial(_run_in_process, provider), processes, work)
 
 
 def _modes_by_case(jobs: Sequence[Job], provider: str) -> dict[Case, set[str]]:
@@ -68,8 +71,8 @@ def _run_tilewise(case: Case, modes: set[str]) -> None:
     if case.step:
         seq_len = min(case.seq_len, max(_MOST_CACHED_TOKENS // case.batch, case.queries))
         case = dataclasses.replace(case, seq_len=seq_len)
-        for bind in formulations("tilewise", case, Step.random(case)).values():
-            bind().calls[0]()
+        for bind in formulations("tilewise").values():
+            bind(case, Step.random(case)).calls[0]()
         return
     case = dataclasses.replace(case, seq_len=min(case.seq_len, _LONGEST), seq_len_q=min(case.queries, _LONGEST))
     passes = tilewise(case, Inputs.random(case))

@@ -1,5 +1,6 @@
-"""What a run found, and the JSON file that holds it."""
+"""What a run found, and the JSON and CSV files that hold it."""
 
+import csv
 import dataclasses
 import json
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from tilewise.bench.case import Case
 # Raised when a field is removed or changes its meaning. New fields may appear in any version.
 FORMAT_VERSION = 1
 
+Status = Literal["ok", "missing", "skipped", "wrong", "failed"]
+
 
 @dataclass(frozen=True)
 class Row:
@@ -19,7 +22,7 @@ class Row:
     provider: str
     figures: dict[str, float] = field(default_factory=dict)  # by the keys of `table.COLUMNS`
     note: str = ""  # the reason, unless the status is ok
-    status: Literal["ok", "missing", "skipped", "wrong", "failed"] = "ok"
+    status: Status = "ok"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,28 @@ class Results:
     @property
     def passed(self) -> bool:
         return all(row.status != "failed" for row in self.rows)
+
+    @property
+    def hardware(self) -> str:
+        return "; ".join(self.machine.values())
+
+    @property
+    def software(self) -> str:
+        return ", ".join(map(" ".join, self.versions.items()))
+
+    def save_csv(self, path: Path) -> None:
+        """Each line names the machine too, so that the lines of several runs can be joined."""
+        figures = dict.fromkeys(key for row in self.rows for key in row.figures)
+        lines = [
+            {"suite": self.suite, **dataclasses.asdict(row.case), "mode": row.mode, "provider": row.provider}
+            | {"status": row.status, **figures, **row.figures, "note": row.note}
+            | {"hardware": self.hardware, "versions": self.software}
+            for row in self.rows
+        ]
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(lines[0]))
+            writer.writeheader()
+            writer.writerows(lines)
 
     def save(self, path: Path) -> None:
         # A run that is killed while writing keeps the file that it had.

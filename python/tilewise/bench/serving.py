@@ -10,12 +10,13 @@ from tilewise.bench.case import Case
 from tilewise.bench.comparing import with_ratios
 from tilewise.bench.environment import using_kernels
 from tilewise.bench.job import Job, Measurement
+from tilewise.bench.memory import peak_bytes
 from tilewise.bench.precision import dtype_to_draw
 from tilewise.bench.reference import StepReference
 from tilewise.bench.results import Row
-from tilewise.bench.servers import Server, formulations
+from tilewise.bench.servers import Formulation, formulations
 from tilewise.bench.steps import Step
-from tilewise.bench.timing import Replay, Timing, device_times, host_times
+from tilewise.bench.timing import Replay, Timing, copies_to_outgrow_l2, device_times, host_times
 from tilewise.bench.verdicts import not_timed
 
 # Memory sets the pace here, and it needs no time to settle under load as the cores' clocks do.
@@ -42,29 +43,38 @@ def _rows(cases: Sequence[Case], job: Job) -> Iterator[Row]:
 def _compare(cases: Sequence[Case], job: Job) -> dict[tuple[Case, str], Row]:
     rows: dict[tuple[Case, str], Row] = {}
     calls: dict[_Contestant, Replay] = {}
+    peaks: dict[_Contestant, int] = {}
     work: dict[Case, _Work] = {}
     for case in cases:
         step = Step.random(case)
         reference, work[case] = StepReference(step), _count_work(case, step)
+        copies = 1 if case.eager else copies_to_outgrow_l2(step.k.nbytes + step.v.nbytes, case.device)
+        steps = [step, *(step.copied() for _ in range(copies - 1))]
         for name in job.providers(case):
-            for formulation, bind in formulations(name, case, step).items():
+            for formulation, bind in formulations(name).items():
+                contestant = _Contestant(case, name, formulation)
                 try:
-                    calls[_Contestant(case, name, formulation)] = _checked(bind(), case, reference)
+                    calls[contestant], peaks[contestant] = _checked(bind, case, steps, reference)
                 except Exception as error:  # a peer may fail in any way, and the others still deserve their turn
-                    rows.setdefault((case, name), not_timed(case, "fwd", name, error))
+                    rows.setdefault((case, name), not_timed(case, "decode", name, error))
 
     device, eager = cases[0].device, cases[0].eager
     times = host_times(calls, device) if eager else device_times(calls, device, job.turn_ms or _TURN_MS)
-    for (case, name, formulation), timing in _fastest(calls, times).items():
+    for contestant, timing in _fastest(calls, times).items():
+        case, name, formulation = contestant
         rates = {"gb_per_s": work[case].bytes / timing.ms / 1e6, "tflops": work[case].flops / timing.ms / 1e9}
-        rows[case, name] = Row(case, "fwd", name, timing._asdict() | ({} if eager else rates), formulation)
+        figures = timing._asdict() | ({} if eager else rates) | {"peak_mb": peaks[contestant] / 1e6}
+        rows[case, name] = Row(case, "decode", name, figures, formulation)
     return rows
 
 
-def _checked(server: Server, case: Case, reference: StepReference) -> Replay:
-    replay = Replay(server.calls, graphed=case.device == "cuda" and not case.eager)
-    reference.check(server.output(replay()))
-    return replay
+def _checked(bind: Formulation, case: Case, steps: Sequence[Step], reference: StepReference) -> tuple[Replay, int]:
+    """The calls over each copy of the step, and the peak bytes of one."""
+    servers = [bind(case, step) for step in steps]
+    calls = [call for server in servers for call in server.calls]
+    replay = Replay(calls, graphed=case.device == "cuda" and not case.eager)
+    reference.check(servers[-1].output(replay()))
+    return replay, peak_bytes(calls[0], case.device)[1]
 
 
 def _fastest(calls: dict[_Contestant, Replay], times: dict[_Contestant, Timing]) -> dict[_Contestant, Timing]:
@@ -91,8 +101,10 @@ def _count_work(case: Case, step: Step) -> _Work:
 
 SERVING = Measurement(
     _rows,
-    ("ms", "spread", "gb_per_s", "tflops", "speedup", "relative_time"),
+    ("ms", "spread", "gb_per_s", "tflops", "peak_mb", "speedup", "relative_time"),
+    "gb_per_s",
     "GB/s counts the keys and values that are needed. A call includes all its kernels, and on a GPU is replayed\n"
     "from a CUDA graph; an eager row is the host's time alone. A peer's row is its fastest formulation.\n"
     "Time is relative to the first tilewise row of those that took turns.",
+    has_peers=True,
 )

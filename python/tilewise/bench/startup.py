@@ -13,7 +13,7 @@ import torch
 
 from tilewise.bench.case import Case, Inputs
 from tilewise.bench.job import Job, Measurement
-from tilewise.bench.providers import tilewise
+from tilewise.bench.providers.own import tilewise
 from tilewise.bench.reference import Reference
 from tilewise.bench.results import Row
 from tilewise.bench.timing import waiter
@@ -61,6 +61,7 @@ def _first_calls(case: Case, modes: Sequence[str]) -> dict[str, float]:
 STARTUP = Measurement(
     _rows,
     ("cold_s", "warm_s"),
+    "cold_s",
     "Seconds for tilewise's first call in a new process, with PyTorch already running: with empty caches, and\n"
     "with what that process left in tilewise's.",
 )

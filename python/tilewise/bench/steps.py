@@ -65,6 +65,11 @@ class Step(NamedTuple):
         q, k, v, precision = store(q, k, v, case.dtype, case.kv_dtype, case.out_dtype)
         return Step(q, k, v, queries, lengths, feature, precision)
 
+    def copied(self) -> "Step":
+        is_latent = self.v.data_ptr() == self.k.data_ptr()
+        k = self.k.clone()
+        return self._replace(k=k, v=k[..., : self.v.shape[-1]] if is_latent else self.v.clone())
+
     def visible(self, sequence: int, rows: Tensor) -> Tensor:
         """Bools [Hkv|1, rows, Sk]."""
         keys, keep = self.lengths[sequence], self.feature.keep
@@ -87,9 +92,9 @@ def _feature(case: Case, q: Tensor, k: Tensor, rng: torch.Generator) -> Feature:
     def marked(indices: Tensor) -> Tensor:
         return indices.new_zeros((*indices.shape[:-1], keys), dtype=torch.bool).scatter_(-1, indices.long(), True)
 
-    match case.step:
+    match "window" if case.window_size else case.step:
         case "window":
-            left = keys // _KEYS_PER_VISIBLE
+            left = case.window_size - 1 if case.window_size else keys // _KEYS_PER_VISIBLE
             return Feature([{"mask": tw.window(left)}], distance() <= left)
         case "head_windows":
             sizes = tw.partition_windows(keys, kv_heads, near=min(1024, chosen), device=q.device)

@@ -14,7 +14,7 @@ from tilewise.bench.planning import PLANNING
 from tilewise.bench.precision import FLOAT8_DTYPES
 from tilewise.bench.providers import default_providers
 from tilewise.bench.serving import SERVING
-from tilewise.bench.speed import SPEED
+from tilewise.bench.speed import SPEED, VARIANTS
 from tilewise.bench.startup import STARTUP
 from tilewise.bench.terms import THRESHOLD_NAMES
 from tilewise.bench.tuning import TUNING
@@ -124,7 +124,7 @@ SUITES = {
     ),
     "blocks": Suite(
         "random block masks beside full attention, and column ranges with and without an all-ones block mask",
-        SPEED,
+        VARIANTS,
         [
             *(replace(_GPU, mask=f"blocks_{share}pct") for share in (10, 25, 50)),
             *(replace(_GPU, mask=mask, all_blocks=True) for mask in ("shared_question", "random_eviction")),
@@ -134,7 +134,7 @@ SUITES = {
     ),
     "packed": Suite(
         "packed sequences, beside the same work as a document mask",
-        SPEED,
+        VARIANTS,
         [replace(_GPU, mask=mask, packed=True) for mask in ("causal_document", "short_documents")],
         _ALONE,
         lambda case: replace(case, packed=False),
@@ -147,7 +147,7 @@ SUITES = {
     ),
     "deterministic": Suite(
         "the deterministic backward pass, beside the ordinary one",
-        SPEED,
+        VARIANTS,
         [
             *(replace(_GPU, mask=mask, deterministic=True) for mask in (*DENSE_FAMILIES, *SPARSE_FAMILIES)),
             replace(_GPU, n_heads=32, n_heads_kv=8, deterministic=True),
@@ -159,7 +159,7 @@ SUITES = {
     ),
     "long": Suite(
         "a million tokens under a window and under documents, beside an eighth of that length",
-        SPEED,
+        VARIANTS,
         [replace(_GPU, mask=mask, batch=1, seq_len=1 << 20, n_heads=8) for mask in ("window_1024", "documents_2048")],
         _ALONE,
         lambda case: replace(case, seq_len=-(-case.seq_len // 8)),
@@ -178,7 +178,7 @@ SUITES = {
     ),
     "dynamic": Suite(
         "Dynamic Mask Attention that keeps a 16th of the keys, selection included, beside dense causal attention",
-        SPEED,
+        VARIANTS,
         [replace(_GPU, batch=1, seq_len=32768, n_heads=32, n_heads_kv=8)],
         lambda case: _ALONE if case.term else ("tilewise", "cudnn"),
         lambda case: replace(case, term="dynamic"),
@@ -190,7 +190,7 @@ SUITES = {
     ),
     "terms": Suite(
         "each score term beside none, and softcap, ALiBi and a gate beside FlexAttention",
-        SPEED,
+        VARIANTS,
         [
             *(replace(_GPU, term=term) for term in ("trained_sinks", "dropout")),
             *(
@@ -204,7 +204,7 @@ SUITES = {
     ),
     "thresholds": Suite(
         "thresholds that skip three quarters of the tiles, or none, beside the same calls without them",
-        SPEED,
+        VARIANTS,
         [replace(_GPU, mask=mask, term=term) for mask in DENSE_FAMILIES for term in THRESHOLD_NAMES],
         _ALONE,
         lambda case: replace(case, exact=True),
@@ -249,13 +249,13 @@ SUITES = {
         modes=("fwd",),
     ),
     "fp8": Suite(
-        "the forward pass in float8, and with float32 output, beside bfloat16 on a GPU",
-        SPEED,
+        "the forward pass in float8, and with float32 output, beside bfloat16 and flash-attn 3 on a GPU",
+        VARIANTS,
         [
             *(replace(case, dtype="e4m3") for dim in (128, 256, 64) for case in _dense_cases(dim)[2:]),
             *(replace(case, out_dtype="fp32") for dim in (128, 64) for case in _dense_cases(dim)[:2]),
         ],
-        _ALONE,
+        lambda case: ("tilewise", "fa3") if case.has_float8 else _ALONE,
         _in_bf16,
         modes=("fwd",),
     ),

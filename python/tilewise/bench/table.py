@@ -1,8 +1,9 @@
-"""A row's cells, as text."""
+"""The rows of a suite, as text."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tilewise.bench.job import Job
 from tilewise.bench.results import Row
 
 
@@ -48,22 +49,28 @@ COLUMNS = {
     "kernel_max": Column("kernel max", _ERROR),
 }
 
-_LEADING_WIDTHS = {"mask": 24, "batch": 5, "length": 10, "heads": 5, "dim": 7, "dtype": 5, "mode": 7, "provider": 9}
 _VERDICTS = {"missing": "skipped", "skipped": "skipped", "wrong": "WRONG, not timed", "failed": "FAILED"}
+_LEAST_FIGURE_WIDTH = 7
 
 
-def heading(columns: Sequence[str]) -> str:
-    return _line([*_LEADING_WIDTHS, *(COLUMNS[key].heading for key in columns)], columns)
+class Table:
+    """Its widths follow from the job, so that each line can be printed as soon as it is measured."""
 
+    def __init__(self, job: Job, columns: Sequence[str]) -> None:
+        cases = [case for group in job.groups() for case in group]
+        texts = {name: [case.cells[name] for case in cases] for name in cases[0].cells}
+        texts |= {"mode": ["decode", *job.modes], "provider": [name for x in cases for name in job.providers(x)]}
+        self._columns = columns
+        self._widths = [max(map(len, [heading, *cells])) for heading, cells in texts.items()]
+        self._widths += [max(len(COLUMNS[key].heading), _LEAST_FIGURE_WIDTH) for key in columns]
+        self.heading = self._joined([*texts, *(COLUMNS[key].heading for key in columns)])
 
-def line(row: Row, columns: Sequence[str]) -> str:
-    cells = [*row.case.cells.values(), row.mode, row.provider]
-    if row.status != "ok":
-        return f"{_line(cells, ())} {_VERDICTS[row.status]}: {row.note}"
-    cells += [COLUMNS[key].format(row.figures[key]) if key in row.figures else "-" for key in columns]
-    return _line(cells, columns) + (f" ({row.note})" if row.note else "")
+    def line(self, row: Row) -> str:
+        cells = [*row.case.cells.values(), row.mode, row.provider]
+        if row.status != "ok":
+            return f"{self._joined(cells)} {_VERDICTS[row.status]}: {row.note}"
+        cells += [COLUMNS[key].format(row.figures[key]) if key in row.figures else "-" for key in self._columns]
+        return self._joined(cells) + (f" ({row.note})" if row.note else "")
 
-
-def _line(cells: Sequence[str], columns: Sequence[str]) -> str:
-    widths = [*_LEADING_WIDTHS.values(), *(max(len(COLUMNS[key].heading), 7) for key in columns)]
-    return " ".join([cells[0].ljust(widths[0]), *map(str.rjust, cells[1:], widths[1:])])
+    def _joined(self, cells: Sequence[str]) -> str:
+        return " ".join([cells[0].ljust(self._widths[0]), *map(str.rjust, cells[1:], self._widths[1:])])

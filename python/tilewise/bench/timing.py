@@ -23,6 +23,8 @@ _LEAST_CALLS_IN_GRAPH = 8
 # Their launches fit in the GPU's queue, so the host never waits for it.
 _HOST_REPEATS = 8
 _HOST_BURSTS = 9
+# Inputs that need more are so small that the launch sets the time.
+_MOST_COPIES = 128
 
 
 class Timing(NamedTuple):
@@ -47,7 +49,8 @@ class Replay:
             torch.cuda.synchronize()
             # This also restores the stream after a capture that fails, which `graph` alone does not.
             with torch.cuda.stream(stream):
-                calls[0]()  # compiles and loads the kernels
+                for call in calls:
+                    call()  # compiles and loads the kernels
                 with torch.cuda.graph(graph, stream=stream):
                     self._result = self()
             self._graph = graph
@@ -57,6 +60,13 @@ class Replay:
             return [call() for call in self._calls][-1]
         self._graph.replay()
         return self._result
+
+
+def copies_to_outgrow_l2(size: int, device: str) -> int:
+    """How many sets of inputs, of `size` bytes each, calls must go round so that none finds its own in a GPU's L2."""
+    if device != "cuda":
+        return 1
+    return min(-(-2 * torch.cuda.get_device_properties(device).L2_cache_size // size), _MOST_COPIES)
 
 
 def device_times(calls: Mapping[Name, Call], device: str, turn_ms: float | None = None) -> dict[Name, Timing]:

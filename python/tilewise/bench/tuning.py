@@ -12,10 +12,10 @@ import tilewise as tw
 from tilewise.bench.case import Case, Inputs
 from tilewise.bench.environment import using, using_kernels
 from tilewise.bench.job import Job, Measurement
-from tilewise.bench.providers import TilewiseCall
+from tilewise.bench.providers.own import TilewiseCall
 from tilewise.bench.reference import Reference, StepReference
 from tilewise.bench.results import Row
-from tilewise.bench.servers import step_calls
+from tilewise.bench.servers.own import step_calls
 from tilewise.bench.steps import Step
 from tilewise.bench.timing import Replay, device_times
 
@@ -79,5 +79,6 @@ def _compare_step(case: Case, _: Job, comparison: _Comparison) -> Iterator[Row]:
 TUNING = Measurement(
     _rows,
     ("tuning_s", "candidates", "built_in_ms", "ms", "speedup"),
+    "speedup",
     "Seconds to tune all passes with an empty cache. Then the built-in and the tuned configuration take turns.",
 )

@@ -3,17 +3,20 @@
 from tilewise.bench.case import Case
 from tilewise.bench.providers import OWN_PROVIDERS
 from tilewise.bench.reference import WrongResultError
-from tilewise.bench.results import Row
+from tilewise.bench.results import Row, Status
 
 
 def not_timed(case: Case, mode: str, provider: str, error: Exception) -> Row:
-    if provider in OWN_PROVIDERS:
-        return Row(case, mode, provider, note=reason(error), status="failed")
+    return Row(case, mode, provider, note=reason(error), status=_status(provider, error))
+
+
+def _status(provider: str, error: Exception) -> Status:
+    # The device's own back end has to serve every case. The others may refuse one, but not get it wrong.
+    if provider == "tilewise" or (provider in OWN_PROVIDERS and not isinstance(error, NotImplementedError)):
+        return "failed"
     if isinstance(error, WrongResultError):
-        return Row(case, mode, provider, note=str(error), status="wrong")
-    return Row(
-        case, mode, provider, note=reason(error), status="missing" if isinstance(error, ImportError) else "skipped"
-    )
+        return "wrong"
+    return "missing" if isinstance(error, ImportError) else "skipped"
 
 
 def reason(error: Exception) -> str:
