@@ -15,6 +15,27 @@ from support.targets import REFERENCE
 
 # By back end and device: regular expressions, of which one must match the start of "file::test[case]".
 SUBSETS = {
+    ("triton", "cpu"): [
+        r"test_accuracy.py::test_a_huge_scale.*16-1e\+30",
+        r"test_attention_backward.py::test_a_scale",
+        r"test_bias.py::test_a_row_at_the_lowest.*own_dtype",
+        r"test_extreme_inputs.py::test_(causal|empty_sizes)",
+        r"test_packed.py::test_rows_after",
+        r"test_score_terms.py::test_rows_without",
+        r"test_visibility.py::test_every_kind.*-(ranges_and_blocks|function)-1x256x256",
+    ],
+    # Its kernels know no kinds of mask, so those cases compile nothing new.
+    ("triton", "cuda"): [
+        r"test_accuracy.py::test_(a_huge_scale|grouped_heads|key_norms|lengths|masks|scales)",
+        r"test_accuracy.py::test_head_dims_up_to_\d+.(3-3|96-96|256-256)",
+        r"test_attention_backward.py::",
+        r"test_bias.py::test_(minus_infinity|a_row_at_the_lowest|a_hidden_bias).*bfloat16",
+        r"test_cache_gradients.py::test_(any_number_of_queries|masks).*bfloat16",
+        r"test_deterministic.py::test_twenty_runs.*bfloat16",
+        r"test_extreme_inputs.py::",
+        r"test_(packed|slices|visibility|random_problems).py::.*triton_on_cuda-bfloat16",
+        r"test_score_terms.py::test_(all_terms.own_dtype|each_term_alone.*bfloat16|huge_logits.*bfloat16)",
+    ],
     ("flex", "cpu"): [
         r"test_accuracy.py::test_(scales|gradient_from_one_output)",
         r"test_attention_backward.py::test_(a_scale|packed|a_gradient)",
