@@ -59,6 +59,18 @@ def test_small_tiles_under_a_mask_for_each_head(target, tile, monkeypatch):
     check(target, target.inputs(masks.size, 20, 12), masks.dense(keep))
 
 
+@on(TRITON)
+@pytest.mark.parametrize("rank", range(11))
+def test_each_configuration_that_the_tuner_may_store(target, rank, monkeypatch):
+    def candidate(backend, call, backward):
+        candidates = backend.candidates(call, backward)
+        return candidates[rank % len(candidates)]
+
+    monkeypatch.setattr(TritonBackend, "tuned", candidate)
+    size = Size(400, 450, batch=1)
+    check(target, target.inputs(size), known_mask("ranges_and_blocks", size, target.device))
+
+
 @on(TRITON_ON_CPU, TRITON)
 @pytest.mark.parametrize(
     "make_masks",
