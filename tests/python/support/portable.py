@@ -16,7 +16,7 @@ from support.targets import REFERENCE
 # By back end and device: regular expressions, of which one must match the start of "file::test[case]".
 SUBSETS = {
     ("triton", "cpu"): [
-        r"test_accuracy.py::test_a_huge_scale.*16-1e\+30",
+        r"test_accuracy.py::test_a_huge_scale.*32-1e\+30",
         r"test_attention_backward.py::test_a_scale",
         r"test_bias.py::test_a_row_at_the_lowest.*own_dtype",
         r"test_extreme_inputs.py::test_(causal|empty_sizes)",
