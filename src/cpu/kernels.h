@@ -19,7 +19,7 @@ constexpr int kMaxHeadDim = 576, kMaxValueDim = 512, kMaxBackwardDim = 256;
 constexpr int kMaxLanes = 16;
 constexpr int kMaxPanel = kWordBits;
 
-// Weights below this power of two are zero; see exp2 in simd/functions.h.
+// Weights nearest to this power of two, or below it, are zero; see exp2 in simd/functions.h.
 constexpr float kLowestExponent = -80;
 
 // A view of floats in the workspace. SIMD lanes run along a row, and kernels work on whole panels of columns, so the

@@ -7,21 +7,38 @@ namespace tilewise::cpu::TILEWISE_ISA {
 
 // 2^x for x < 127, to about 1 ulp; NaN stays NaN. A result too small to move a sum of weights is exactly zero, with
 // enough room to spare that its products are not subnormal either, which many CPUs handle a hundred times slower.
-TILEWISE_INLINE Floats exp2(Floats x) {
-  constexpr float kBias = 127;
+//
+// The steps form one long chain, and a CPU looks too few instructions ahead to overlap many of those by itself. So each
+// step is taken for all vectors in turn.
+template <int Count>
+TILEWISE_INLINE void exp2_in_place(Floats (&x)[Count]) {
+  // With this bias, the lowest exponent has the bits of zero. The polynomial makes up for the rest of a float's bias.
+  constexpr int kBias = -kLowestExponent;
+  constexpr float kRest = u64{1} << (127 - kBias);
   // Adding this rounds to an integer, and leaves that in the last bits as a biased exponent.
   constexpr float kRounder = 0x1.8p23F + kBias;
+  // Cephes' polynomial for 2^f on [-0.5, 0.5].
+  constexpr float kFirstTerm = 1.535336188e-4F;
+  constexpr float kTerms[] = {1.339887440e-3F, 9.618437358e-3F, 5.550332471e-2F, 2.402264791e-1F, 6.931472029e-1F, 1};
 
-  x = x < kLowestExponent ? splat(-kBias) : x;  // which has the exponent of zero
-  const Floats rounded = x + kRounder;
-  const Floats f = x - (rounded - kRounder);
+  Floats rounded[Count], sums[Count];
+  const auto each = [](auto step) TILEWISE_INLINE_LAMBDA {
+    TILEWISE_EACH_REGISTER
+    for (int i = 0; i < Count; ++i) step(i);
+  };
+  each([&](int i) { x[i] = maximum(splat(kLowestExponent), x[i]); });
+  each([&](int i) { rounded[i] = x[i] + kRounder; });
+  each([&](int i) { x[i] -= rounded[i] - kRounder; });
+  each([&](int i) { sums[i] = splat(kFirstTerm * kRest); });
+  TILEWISE_EACH_REGISTER
+  for (const float term : kTerms) each([&](int i) { sums[i] = fma(sums[i], x[i], splat(term * kRest)); });
+  each([&](int i) { x[i] = sums[i] * bit_cast<Floats>(bit_cast<Words>(rounded[i]) << 23); });
+}
 
-  // Cephes' polynomial for 2^f on [-0.5, 0.5], with its terms in pairs to shorten the chain of dependent steps.
-  const auto pair = [f](float slope, float offset) { return fma(splat(slope), f, splat(offset)); };
-  Floats sum = pair(1.535336188e-4F, 1.339887440e-3F);
-  sum = fma(sum, f * f, pair(9.618437358e-3F, 5.550332471e-2F));
-  sum = fma(sum, f * f, pair(2.402264791e-1F, 6.931472029e-1F));
-  return fma(sum, f, splat(1)) * bit_cast<Floats>(bit_cast<Words>(rounded) << 23);
+TILEWISE_INLINE Floats exp2(Floats x) {
+  Floats one[] = {x};
+  exp2_in_place(one);
+  return one[0];
 }
 
 // For x >= 0, to about 2 ulps. Zero counts as 2^-127 and infinity as 2^128, and NaN is lost.

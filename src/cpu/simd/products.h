@@ -12,7 +12,7 @@ TILEWISE_INLINE void multiply_block(const Matrix& a, const Matrix& b, int row, i
   Floats sums[Rows][kPanelVectors] = {};
   const float* left = a.at(row);
   const float* right = b.data + column;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int step = 0; step < b.rows; ++step, left += a.column_stride, right += b.row_stride) {
     TILEWISE_EACH_REGISTER
     for (int i = 0; i < Rows; ++i) {

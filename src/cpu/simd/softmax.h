@@ -6,15 +6,39 @@
 namespace tilewise::cpu::TILEWISE_ISA {
 
 // Replaces each vector of a panel with change(row, column, vector).
-template <int Vectors = kPanelVectors, class Change>
+template <class Change>
 TILEWISE_INLINE void update(const Matrix panel, Change change) {
   for (int row = 0; row < panel.rows; ++row) {
     TILEWISE_EACH_REGISTER
-    for (int column = 0; column < Vectors * kLanes; column += kLanes) {
+    for (int column = 0; column < kPanel; column += kLanes) {
       float* vector = panel.at(row) + column;
       write(vector, change(row, column, read(vector)));
     }
   }
+}
+
+// More would not fit the registers of AVX2.
+constexpr int kExponentialsAtOnce = 4;
+
+// Replaces each vector of a panel with 2^exponent(row, column, vector), and shows that to note(column, power).
+template <int Vectors, int Rows = max(kExponentialsAtOnce / Vectors, 1), class Exponent, class Note>
+TILEWISE_INLINE void exponentiate(const Matrix panel, Exponent exponent, Note note, int row = 0) {
+  for (; row + Rows <= panel.rows; row += Rows) {
+    Floats x[Rows * Vectors];
+    TILEWISE_EACH_REGISTER
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      const int column = i % Vectors * kLanes;
+      x[i] = exponent(row + i / Vectors, column, read(panel.at(row + i / Vectors) + column));
+    }
+    exp2_in_place(x);
+    TILEWISE_EACH_REGISTER
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      const int column = i % Vectors * kLanes;
+      write(panel.at(row + i / Vectors) + column, x[i]);
+      note(column, x[i]);
+    }
+  }
+  if constexpr (Rows > 1) exponentiate<Vectors, 1>(panel, exponent, note, row);
 }
 
 TILEWISE_INLINE Floats hide_unless(Words visible, Floats scores) { return visible == 0 ? splat(-kInfinity) : scores; }
@@ -77,11 +101,9 @@ TILEWISE_INLINE void step_vectors(const Matrix& scores, const RunningSoftmax sof
 
   // Subtracting before scaling is exact near the maximum, however large that is.
   Floats sums[Vectors] = {};
-  update<Vectors>(scores, [&](int, int column, Floats x) {
-    const Floats weight = exp2((x - pivots[column / kLanes]) * rate);
-    sums[column / kLanes] += weight;
-    return weight;
-  });
+  exponentiate<Vectors>(
+      scores, [&](int, int column, Floats x) { return (x - pivots[column / kLanes]) * rate; },
+      [&](int column, Floats weight) { sums[column / kLanes] += weight; });
   for (int j = 0; j < Vectors; ++j) {
     write(softmax.sum + j * kLanes, fma(read(softmax.sum + j * kLanes), read(softmax.decay + j * kLanes), sums[j]));
   }
@@ -104,7 +126,7 @@ inline void normalize(const Matrix& out, const float* sums) {
 }
 
 TILEWISE_INLINE Floats log2_weight(Floats score, const QueryTerms& query, float rate) {
-  return fma(score - query.pivot, splat(rate), splat(-query.log2_sum));
+  return fma(score - query.pivot, splat(rate), -splat(query.log2_sum));
 }
 
 inline bool negligible(const Matrix& scores, const QueryTerms* queries, float rate, float log2_limit) {
@@ -112,7 +134,8 @@ inline bool negligible(const Matrix& scores, const QueryTerms* queries, float ra
 }
 
 inline void recompute_weights(const Matrix& scores, const QueryTerms* queries, float rate) {
-  update(scores, [&](int row, int, Floats x) { return exp2(log2_weight(x, queries[row], rate)); });
+  exponentiate<kPanelVectors>(
+      scores, [&](int row, int, Floats x) { return log2_weight(x, queries[row], rate); }, [](int, Floats) {});
 }
 
 inline void softmax_gradient(const Matrix& gradient, const Matrix& weights, const QueryTerms* queries) {

@@ -78,8 +78,16 @@ TILEWISE_INLINE Floats in_register(Floats x) {
 // Subtracting zero changes no value, not even -0, so only the broadcast remains.
 TILEWISE_INLINE Floats splat(float x) { return x - Floats{}; }
 
-// Gives b if either is NaN, as x86 does in one instruction.
-TILEWISE_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+// Gives b if either is NaN, as x86 does in one instruction. GCC 12 finds that only if neither is a constant.
+TILEWISE_INLINE Floats maximum(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xFFFF, a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
 
 // Gives a if either is NaN.
 TILEWISE_INLINE Floats minimum(Floats a, Floats b) { return b < a ? b : a; }
