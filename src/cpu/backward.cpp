@@ -1,9 +1,10 @@
-// The backward pass, which mirrors the forward one. A task owns one tile of keys, which lie along the SIMD lanes, and
+// The backward pass, which mirrors the forward one. A strip owns one tile of keys, which lie along the SIMD lanes, and
 // streams past them the queries of every head in their group. It alone writes their dk and dv, and shares dq's sum.
 #include <limits>
 #include <utility>
 
 #include "cpu/dq_sum.h"
+#include "cpu/inplace_vector.h"
 #include "cpu/passes.h"
 #include "cpu/scale.h"
 #include "cpu/schedule.h"
@@ -14,36 +15,52 @@
 namespace tilewise::cpu {
 namespace {
 
-// A name that ends in _t has a token in each column.
-struct Scratch {
-  Scratch(const Shape& shape, scores::Kinds kinds, Arena& arena)
-      : k(take_matrix(arena, kTile, shape.head_dim)),
-        k_t(take_matrix(arena, shape.head_dim, kTile)),
-        v_t(take_matrix(arena, shape.value_dim, kTile)),
-        dk_t(take_matrix(arena, shape.head_dim, kTile)),
-        dv_t(take_matrix(arena, shape.value_dim, kTile)),
-        q(take_matrix(arena, kTile, shape.head_dim)),
+// A strip of keys holds five tiles, so more of them only crowd each other out of the cache.
+constexpr int kMostInConvoy = 2;
+
+struct ThreadScratch {
+  ThreadScratch(const Shape& shape, scores::Kinds kinds, Arena& arena)
+      : q(take_matrix(arena, kTile, shape.head_dim)),
         d_out(take_matrix(arena, kTile, shape.value_dim)),
+        dq(take_matrix(arena, kTile, shape.head_dim)),
         weights(take_matrix(arena, kTile, kMaxPanel)),
         d_scores(take_matrix(arena, kTile, kTile)),
         bias(TileTerms::take_room(arena, kinds)),
         d_bias(take_matrix(arena, kinds.d_bias == scores::Bias::per_element ? kTile : 0, kTile)),
         cap_slopes(take_matrix(arena, kinds.softcap ? kTile : 0, kMaxPanel)) {}
 
-  Matrix k, k_t, v_t, dk_t, dv_t, q, d_out, weights, d_scores;
+  Matrix q, d_out, dq, weights, d_scores;
   Matrix bias, d_bias, cap_slopes;  // without rows, unless a term needs them
 };
 
+// A name that ends in _t has a token in each column.
+struct StripScratch {
+  StripScratch(const Shape& shape, scores::Kinds /*kinds*/, Arena& arena)
+      : k(take_matrix(arena, kTile, shape.head_dim)),
+        k_t(take_matrix(arena, shape.head_dim, kTile)),
+        v_t(take_matrix(arena, shape.value_dim, kTile)),
+        dk_t(take_matrix(arena, shape.head_dim, kTile)),
+        dv_t(take_matrix(arena, shape.value_dim, kTile)) {}
+
+  Matrix k, k_t, v_t, dk_t, dv_t;
+};
+
 struct Workspace {
+  // The gradient of a bias per element has a walk of its own, for one strip.
   Workspace(const Call& call, const Terms& terms, const mask::Plan& plan, int threads, Arena& arena)
       : shape(call.problem.shape()),
-        scratch(shape, terms.kinds, threads, arena),
+        convoys(shape.batch, shape.kv_heads, plan.tiles,
+                terms.kinds.d_bias == scores::Bias::per_element ? 1 : kMostInConvoy, threads),
+        of_threads(shape, terms.kinds, threads, arena),
+        of_strips(shape, terms.kinds, convoys.places(), arena),
         rows(arena.take<QueryTerms>(i64{shape.batch} * shape.heads * shape.queries)),
         term_gradients(call, terms, plan, arena),
         dq(shape, term_gradients.dq_columns(), plan, arena) {}
 
   const Shape& shape;
-  PerThread<Scratch> scratch;
+  Convoys convoys;
+  Scratches<ThreadScratch> of_threads;
+  Scratches<StripScratch> of_strips;
   QueryTerms* rows;  // [B, H, Sq]
   TermGradients term_gradients;
   DqSum dq;
@@ -54,7 +71,7 @@ struct Workspace {
 void find_query_terms(const Call& call, const Kernels& kernels, const Workspace& workspace, mask::Slice slice,
                       Interval queries, int thread) {
   const Shape& shape = call.problem.shape();
-  const Scratch scratch = workspace.scratch[thread];
+  const StripScratch scratch = workspace.of_strips[thread];
   const Matrix out_t = scratch.v_t.columns_in({0, length_of(queries)});
   const Matrix d_out_t = scratch.dv_t.columns_in({0, length_of(queries)});
   kernels.load_transposed(out_t, queries_of(call.outputs.out, slice, queries.begin), 1);
@@ -80,39 +97,41 @@ void find_query_terms(const Call& call, const Kernels& kernels, const Workspace&
   }
 }
 
+// What all tasks share.
+struct BackwardPass {
+  const Problem& problem;
+  const Gradients& gradients;
+  const Terms& terms;
+  const mask::Plan& plan;
+  const Kernels& kernels;
+  const Workspace& workspace;
+  const Scale scale;
+};
+
 class KeyStrip {
  public:
-  KeyStrip(const Call& call, const Terms& terms, const mask::Plan& plan, const Kernels& kernels,
-           const Workspace& workspace, const Task& task, const mask::PlacedTile& strip)
-      : problem_(call.problem),
-        gradients_(*call.gradients),
-        terms_(terms),
-        plan_(plan),
-        kernels_(kernels),
-        workspace_(workspace),
-        scratch_(workspace.scratch[task.thread]),
-        scale_(problem_.scale(), terms.kinds),
+  KeyStrip(const BackwardPass& pass, int kv_head, const mask::PlacedTile& strip, const StripScratch& scratch,
+           const ThreadScratch& shared)
+      : problem_(pass.problem),
+        gradients_(pass.gradients),
+        terms_(pass.terms),
+        plan_(pass.plan),
+        kernels_(pass.kernels),
+        workspace_(pass.workspace),
+        scratch_(scratch),
+        shared_(shared),
+        scale_(pass.scale),
         slice_(strip.slice),
-        kv_head_(task.head),
+        kv_head_(kv_head),
         strip_(strip.tile),
-        keys_(plan.tiles.owned.span(slice_, strip_)),
+        keys_(plan_.tiles.owned.span(slice_, strip_)),
         key_list_(keys_),
-        narrow_(RowCut(problem_, slice_).is_narrow(kernels)),
-        first_unfinished_(workspace.dq.first_unfinished(slice_, kv_head_)) {}
+        narrow_(RowCut(problem_, slice_).is_narrow(kernels_)),
+        first_unfinished_(workspace_.dq.first_unfinished(slice_, kv_head_)) {}
 
-  void run() {
-    start();
-    if (const auto& bias_sum = workspace_.term_gradients.bias_sum()) {
-      walk_with_bias(*bias_sum);
-    } else {
-      walk();
-    }
-    finish();
-  }
-
- private:
+  const mask::Slice& slice() const { return slice_; }
+  int tile() const { return strip_; }
   Interval all_keys() const { return {0, length_of(keys_)}; }
-  Tokens own_tokens(const Tensor& tensor) const { return keys_of(tensor, slice_, kv_head_, keys_.begin); }
 
   void start() const {
     kernels_.load(scratch_.k.rows_in(all_keys()), own_tokens(problem_.k()), 1);
@@ -122,57 +141,29 @@ class KeyStrip {
     clear(scratch_.dv_t.columns_in(all_keys()), kernels_.panel);
   }
 
-  // Under causal masks and windows, falling order brings a strip to each tile no sooner than the strip before it, so it
-  // seldom waits for its turn at dq.
-  void walk() {
-    for (mask::Slice slice = slice_; slice.head < slice_.head + problem_.shape().group(); ++slice.head) {
-      for_each_tile_falling(plan_, slice, strip_, [&](int tile, bool partial) { differentiate(slice, tile, partial); });
-    }
-  }
-
-  // Heads that share a tile of the bias's gradient visit it together, and then need only one turn at it.
-  void walk_with_bias(const BiasSum& bias_sum) {
-    const int heads = bias_sum.heads_together();
-    for (mask::Slice first = slice_; first.head < slice_.head + problem_.shape().group(); first.head += heads) {
-      for (int tile = plan_.tiles.tiles_in(first) - 1; tile >= 0; --tile) {
-        const Matrix term =
-            scratch_.d_bias.rows_in({0, length_of(plan_.tiles.visited.span(first, tile))}).columns_in(all_keys());
-        bool visited = false;
-        for (mask::Slice slice = first; slice.head < first.head + heads; ++slice.head) {
-          const mask::Cover cover = cover_of(plan_, slice, strip_, tile);
-          if (!cover.some_visible) continue;
-          if (!std::exchange(visited, true)) clear(term, kernels_.panel);
-          differentiate(slice, tile, cover.some_hidden);
-        }
-        if (visited) bias_sum.add(first, strip_, tile, term);
-      }
-    }
-  }
-
+  // The tile's q and d_out must be in the thread's scratch.
   void differentiate(mask::Slice slice, int tile, bool partial) {
     const scores::Kinds kinds = terms_.kinds;
     const TermGradients& term_gradients = workspace_.term_gradients;
     const Interval queries = plan_.tiles.visited.span(slice, tile);
-    const Matrix q = scratch_.q.rows_in({0, length_of(queries)});
-    const Matrix d_out = scratch_.d_out.rows_in({0, length_of(queries)});
-    kernels_.load(q, queries_of(problem_.q(), slice, queries.begin), scale_.sign);
-    kernels_.load(d_out, queries_of(gradients_.d_out, slice, queries.begin), 1);
+    const Matrix q = shared_.q.rows_in({0, length_of(queries)});
+    const Matrix d_out = shared_.d_out.rows_in({0, length_of(queries)});
     const QueryTerms* rows = workspace_.rows + row_index(problem_.shape(), slice, queries.begin);
     const float log2_limit = kinds.skips ? terms_.log2_negligible(slice, queries.end - 1) : 0;
     if (term_gradients.by_token()) of_queries_ = of_keys_ = {};
 
     const TileMask mask(plan_, {slice, 1, queries}, key_list_, partial);
-    const TileTerms tile_terms(terms_, kernels_, {slice, 1, queries}, key_list_, TileTerms::Lanes::keys, scratch_.bias);
-    const Matrix all_d_scores = scratch_.d_scores.rows_in({0, q.rows}).columns_in(all_keys());
+    const TileTerms tile_terms(terms_, kernels_, {slice, 1, queries}, key_list_, TileTerms::Lanes::keys, shared_.bias);
+    const Matrix all_d_scores = shared_.d_scores.rows_in({0, q.rows}).columns_in(all_keys());
     if (partial || kinds.skips) clear(all_d_scores, kernels_.panel);  // for what panels skip
     Interval kept{0, 0};                                              // holds the panels that are not skipped
     for_each_part(length_of(keys_), kernels_.panel, [&](Interval panel) {
       const Interval seeing = mask.queries_seeing(panel);
       if (length_of(seeing) == 0) return;
       const PanelTerms terms = tile_terms.panel(seeing, panel);
-      const Matrix weights = scratch_.weights.rows_in(seeing).columns_in({0, length_of(panel)});
+      const Matrix weights = shared_.weights.rows_in(seeing).columns_in({0, length_of(panel)});
       find_scores(weights, q.rows_in(seeing), panel);
-      if (kinds.changes_scores()) kernels_.apply_terms(weights, terms, scratch_.cap_slopes);
+      if (kinds.changes_scores()) kernels_.apply_terms(weights, terms, shared_.cap_slopes);
       mask.hide_in_key_panel(kernels_, weights, seeing, panel);
       if (kinds.skips && kernels_.negligible(weights, rows + seeing.begin, scale_.rate, log2_limit)) return;
       kept = {kept.end == 0 ? panel.begin : kept.begin, panel.end};
@@ -190,12 +181,22 @@ class KeyStrip {
       kernels_.multiply_add(scratch_.dk_t.columns_in(panel), q.rows_in(seeing).transposed(), d_scores, nullptr);
     });
 
-    const Matrix& dq = q;  // which has served, and is in cache
+    const Matrix dq = shared_.dq.rows_in({0, q.rows});
     kernels_.multiply(dq, all_d_scores.columns_in(kept), scratch_.k.rows_in(kept));
     term_gradients.append_to_dq(dq, of_queries_);
     term_gradients.add(slice, keys_, of_keys_);
     workspace_.dq.add(kernels_, slice, {first_unfinished_, strip_}, tile, dq);
   }
+
+  // q brought the scale's sign into dk.
+  void finish() const {
+    const auto rest = static_cast<float>(scale_.rest);
+    kernels_.store_transposed(own_tokens(gradients_.dk), scratch_.dk_t.columns_in(all_keys()), rest);
+    kernels_.store_transposed(own_tokens(gradients_.dv), scratch_.dv_t.columns_in(all_keys()), 1);
+  }
+
+ private:
+  Tokens own_tokens(const Tensor& tensor) const { return keys_of(tensor, slice_, kv_head_, keys_.begin); }
 
   // They must round as in the forward pass: beside a huge pivot, one bit would change a weight beyond measure.
   void find_scores(const Matrix& scores, const Matrix& q, Interval keys) const {
@@ -214,19 +215,12 @@ class KeyStrip {
       case scores::Bias::none: break;
       case scores::Bias::per_key: kernels_.add_column_sums(of_keys_.bias + keys.begin, gradient); break;
       case scores::Bias::per_query: kernels_.add_row_sums(of_queries_.bias + queries.begin, gradient); break;
-      case scores::Bias::per_element: kernels_.add(scratch_.d_bias.rows_in(queries).columns_in(keys), gradient); break;
+      case scores::Bias::per_element: kernels_.add(shared_.d_bias.rows_in(queries).columns_in(keys), gradient); break;
     }
-    if (terms.kinds.softcap) kernels_.multiply_elements(gradient, scratch_.cap_slopes);
+    if (terms.kinds.softcap) kernels_.multiply_elements(gradient, shared_.cap_slopes);
     if (terms.kinds.d_gate) {
       kernels_.gate_gradient(of_queries_.gate + queries.begin, of_keys_.gate + keys.begin, gradient, terms);
     }
-  }
-
-  // q brought the scale's sign into dk.
-  void finish() const {
-    const auto rest = static_cast<float>(scale_.rest);
-    kernels_.store_transposed(own_tokens(gradients_.dk), scratch_.dk_t.columns_in(all_keys()), rest);
-    kernels_.store_transposed(own_tokens(gradients_.dv), scratch_.dv_t.columns_in(all_keys()), 1);
   }
 
   const Problem& problem_;
@@ -235,7 +229,8 @@ class KeyStrip {
   const mask::Plan& plan_;
   const Kernels& kernels_;
   const Workspace& workspace_;
-  const Scratch scratch_;
+  const StripScratch scratch_;
+  const ThreadScratch& shared_;
   const Scale scale_;
   const mask::Slice slice_;  // of the first head in the group
   const int kv_head_, strip_;
@@ -244,6 +239,94 @@ class KeyStrip {
   const bool narrow_;
   const int first_unfinished_;
   TokenSums of_queries_, of_keys_;  // of the tile at hand
+};
+
+// Rising strips of one slice.
+class KeyConvoy {
+ public:
+  KeyConvoy(const BackwardPass& pass, int thread)
+      : pass_(pass),
+        plan_(pass.plan),
+        shared_(pass.workspace.of_threads[thread]),
+        places_(pass.workspace.convoys.places_of(thread)) {}
+
+  void add(int kv_head, const mask::PlacedTile& strip) {
+    if (!strips_.empty() && strips_[0].slice().sequence != strip.slice.sequence) run();
+    strips_.emplace_back(pass_, kv_head, strip, pass_.workspace.of_strips[places_.begin + strips_.size()], shared_);
+  }
+
+  void run() {
+    if (strips_.empty()) return;
+    for (const KeyStrip& strip : strips_) strip.start();
+    if (const auto& bias_sum = pass_.workspace.term_gradients.bias_sum()) {
+      walk_with_bias(strips_[0], *bias_sum);
+    } else {
+      walk();
+    }
+    for (const KeyStrip& strip : strips_) strip.finish();
+    strips_.clear();
+  }
+
+ private:
+  int end_of_group() const { return strips_[0].slice().head + pass_.problem.shape().group(); }
+
+  // Under causal masks and windows, falling order brings a strip to each tile no sooner than the strip before it, so it
+  // seldom waits for its turn at dq.
+  void walk() {
+    for (mask::Slice slice = strips_[0].slice(); slice.head < end_of_group(); ++slice.head) {
+      for (int word = mask::word_count(plan_, slice) - 1; word >= 0; --word) walk_word(slice, word);
+    }
+  }
+
+  void walk_word(mask::Slice slice, int word) {
+    mask::TileWord tiles[kMostInConvoy];
+    u32 left = 0;
+    for (int i = 0; i < strips_.size(); ++i) {
+      tiles[i] = mask::tile_word(plan_, slice, strips_[i].tile(), word);
+      left |= tiles[i].visited;
+    }
+    while (left != 0) {
+      const int bit = bit_width(left) - 1, tile = word * kWordBits + bit;
+      left ^= 1U << bit;
+      load_queries(slice, tile);
+      for (int i = 0; i < strips_.size(); ++i) {
+        if ((tiles[i].visited >> bit & 1) != 0)
+          strips_[i].differentiate(slice, tile, (tiles[i].partial >> bit & 1) != 0);
+      }
+    }
+  }
+
+  // Heads that share a tile of the bias's gradient visit it together, and then need only one turn at it.
+  void walk_with_bias(KeyStrip& strip, const BiasSum& bias_sum) const {
+    const int heads = bias_sum.heads_together();
+    for (mask::Slice first = strip.slice(); first.head < end_of_group(); first.head += heads) {
+      for (int tile = plan_.tiles.tiles_in(first) - 1; tile >= 0; --tile) {
+        const Matrix term =
+            shared_.d_bias.rows_in({0, length_of(plan_.tiles.visited.span(first, tile))}).columns_in(strip.all_keys());
+        bool visited = false;
+        for (mask::Slice slice = first; slice.head < first.head + heads; ++slice.head) {
+          const mask::Cover cover = cover_of(plan_, slice, strip.tile(), tile);
+          if (!cover.some_visible) continue;
+          if (!std::exchange(visited, true)) clear(term, pass_.kernels.panel);
+          load_queries(slice, tile);
+          strip.differentiate(slice, tile, cover.some_hidden);
+        }
+        if (visited) bias_sum.add(first, strip.tile(), tile, term);
+      }
+    }
+  }
+
+  void load_queries(mask::Slice slice, int tile) const {
+    const Interval queries = plan_.tiles.visited.span(slice, tile), all{0, length_of(queries)};
+    pass_.kernels.load(shared_.q.rows_in(all), queries_of(pass_.problem.q(), slice, queries.begin), pass_.scale.sign);
+    pass_.kernels.load(shared_.d_out.rows_in(all), queries_of(pass_.gradients.d_out, slice, queries.begin), 1);
+  }
+
+  const BackwardPass& pass_;
+  const mask::Plan& plan_;
+  const ThreadScratch shared_;
+  const Interval places_;
+  InplaceVector<KeyStrip, kMostInConvoy> strips_;
 };
 
 // Calls run(slice, tile, thread) for every tile of queries, the padding's too.
@@ -265,6 +348,8 @@ void run_backward(const Call& call, const mask::Plan& plan, const Kernels& kerne
   const Shape& shape = call.problem.shape();
   const Terms terms(call, plan);
   const Workspace workspace(call, terms, plan, threads, arena);
+  const BackwardPass pass{
+      call.problem, *call.gradients, terms, plan, kernels, workspace, Scale(call.problem.scale(), terms.kinds)};
 
   workspace.dq.reset_strips();
   workspace.term_gradients.reset(threads);
@@ -273,11 +358,17 @@ void run_backward(const Call& call, const mask::Plan& plan, const Kernels& kerne
     workspace.dq.reset(slice, tile);
   });
   // By id, as DqSum requires, and not in the plan's order.
-  for_each_task(shape.batch, shape.kv_heads, plan.tiles.strips, threads, [&](const Task& task) {
-    const mask::PlacedTile strip = plan.tiles.strip_with_id(task.batch, task.head * shape.group(), task.rank);
-    if (strip.exists) KeyStrip(call, terms, plan, kernels, workspace, task, strip).run();
-    workspace.dq.finish_strip(task.batch, task.head, task.rank);
-    if (const auto& sum = workspace.term_gradients.bias_sum()) sum->finish_strip(task.batch, task.head, task.rank);
+  workspace.convoys.for_each([&](const Task& task, Interval ids) {
+    KeyConvoy convoy(pass, task.thread);
+    for (int id = ids.begin; id < ids.end; ++id) {
+      const mask::PlacedTile strip = plan.tiles.strip_with_id(task.batch, task.head * shape.group(), id);
+      if (strip.exists) convoy.add(task.head, strip);
+    }
+    convoy.run();
+    for (int id = ids.begin; id < ids.end; ++id) {
+      workspace.dq.finish_strip(task.batch, task.head, id);
+      if (const auto& sum = workspace.term_gradients.bias_sum()) sum->finish_strip(task.batch, task.head, id);
+    }
   });
   for_each_query_tile(shape, plan.tiles, threads, [&](mask::Slice slice, int tile, int /*thread*/) {
     kernels.store(queries_of(call.gradients->dq, slice, tile * plan.tiles.visited.size),

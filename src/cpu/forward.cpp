@@ -1,8 +1,9 @@
-// The forward pass. A task owns up to a tile of rows, whose scores lie along the SIMD lanes, and streams keys past
+// The forward pass. A strip owns up to a tile of rows, whose scores lie along the SIMD lanes, and streams keys past
 // them. Each panel of rows goes from scores to output while it is in the first-level cache.
 #include <atomic>
 #include <limits>
 
+#include "cpu/inplace_vector.h"
 #include "cpu/passes.h"
 #include "cpu/products.h"
 #include "cpu/scale.h"
@@ -21,20 +22,25 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // very last may be nearly empty.
 constexpr int kLikelyVisits = 3;
 
-struct Scratch {
-  Scratch(const Shape& shape, scores::Kinds kinds, Arena& arena)
-      : products(shape, arena),
-        scores(take_matrix(arena, kTile, kMaxPanel)),
-        bias(TileTerms::take_room(arena, kinds)),
-        own(take_softmax(arena)),
-        known(take_softmax(arena)) {}
+constexpr int kMostInConvoy = 8;
+
+struct ThreadScratch {
+  ThreadScratch(const Shape& shape, scores::Kinds kinds, Arena& arena)
+      : copies(shape, arena), scores(take_matrix(arena, kTile, kMaxPanel)), bias(TileTerms::take_room(arena, kinds)) {}
+
+  Products::Copies copies;
+  Matrix scores, bias;
+};
+
+struct StripScratch {
+  StripScratch(const Shape& shape, scores::Kinds /*kinds*/, Arena& arena)
+      : products(shape, arena), own(take_softmax(arena)), known(take_softmax(arena)) {}
 
   static RunningSoftmax take_softmax(Arena& arena) {
     return {arena.take<float>(kTile), arena.take<float>(kTile), arena.take<float>(kTile)};
   }
 
   Products::Room products;
-  Matrix scores, bias;
   RunningSoftmax own, known;
 };
 
@@ -61,23 +67,32 @@ struct Descales {
 
 class QueryStrip {
  public:
-  QueryStrip(ForwardPass& pass, const Rows& rows, const Scratch& scratch)
+  QueryStrip(ForwardPass& pass, const Rows& rows, const StripScratch& scratch, ThreadScratch& shared)
       : pass_(pass),
         terms_(pass.terms),
         kernels_(pass.kernels),
         scratch_(scratch),
+        shared_(shared),
         scale_(pass.call.problem.scale(), terms_.kinds),
         descales_(pass, rows.slice),
         rows_(rows),
         visits_(pass.plan, rows, terms_.kinds.skips ? Visits::Order::likely_first : Visits::Order::rising),
         products_(pass.call.problem, pass.plan.tiles.sequences, kernels_, rows, scale_.sign * descales_.of_products,
-                  scratch.products) {
+                  scratch.products, shared.copies) {
     reset(scratch_.own);
   }
 
-  // Does all the work, or leaves most of it to `splits`.
-  void run(Splits& splits) {
-    const Interval later{terms_.kinds.skips ? kLikelyVisits : 0, Splits::may_split(rows_) ? visits_.count() : 0};
+  // In a convoy, a strip takes each step of its walk, and then finishes.
+  Visits::Walk walk() const { return {visits_, Visits::kAll}; }
+  void step(Visits::Walk& walk) {
+    attend_tile(walk.keys(), walk.partial());
+    walk.advance();
+  }
+  void finish() { finish(conclude()); }
+
+  // For few queries: does all the work, or leaves most of it to `splits`.
+  void run_or_split(Splits& splits) {
+    const Interval later{terms_.kinds.skips ? kLikelyVisits : 0, visits_.count()};
     if (splits.parts_for(length_of(later)) == 1) {
       finish(attend(Visits::kAll));
     } else {
@@ -100,7 +115,11 @@ class QueryStrip {
   }
 
   RowSums attend(Interval ranks) {
-    visits_.for_each(ranks, [&](KeyList keys, bool partial) { attend_tile(keys, partial); });
+    for (Visits::Walk walk(visits_, ranks); !walk.done();) step(walk);
+    return conclude();
+  }
+
+  RowSums conclude() {
     if (counts_.softmax_tested > 0) {
       pass_.tested += counts_.softmax_tested;
       pass_.skipped += counts_.softmax_skipped;
@@ -108,18 +127,18 @@ class QueryStrip {
     return {products_.output(), scratch_.own.maximum, scratch_.own.sum};
   }
 
-  void attend_tile(KeyList& keys, bool partial) {
+  void attend_tile(KeyList keys, bool partial) {
     TileMask mask(pass_.plan, rows_, keys, partial);
     // Many queries seldom all miss a key, and read a bias faster from consecutive ones.
     if (length_of(rows_.queries) <= kFewQueries) mask.drop_unseen(keys);
     if (keys.count == 0) return;
 
     products_.take(keys);
-    const TileTerms tile_terms(terms_, kernels_, rows_, keys, TileTerms::Lanes::queries, scratch_.bias);
+    const TileTerms tile_terms(terms_, kernels_, rows_, keys, TileTerms::Lanes::queries, shared_.bias);
     for_each_part(rows_.count(), kernels_.panel, [&](Interval panel) {
       const Interval seen = mask.keys_seen_by(panel);
       if (length_of(seen) == 0) return;
-      const Matrix scores = scratch_.scores.rows_in(seen).columns_in({0, length_of(panel)});
+      const Matrix scores = shared_.scores.rows_in(seen).columns_in({0, length_of(panel)});
       products_.find_scores(scores, seen, panel);
       if (terms_.kinds.changes_scores()) kernels_.apply_terms(scores, tile_terms.panel(seen, panel), {});
       mask.hide_in_query_panel(kernels_, scores, seen, panel);
@@ -178,7 +197,8 @@ class QueryStrip {
   ForwardPass& pass_;
   const Terms& terms_;
   const Kernels& kernels_;
-  const Scratch scratch_;
+  const StripScratch scratch_;
+  ThreadScratch& shared_;
   const Scale scale_;
   const Descales descales_;
   const Rows rows_;
@@ -190,10 +210,65 @@ class QueryStrip {
 
 struct Workspace {
   Workspace(const Call& call, const Terms& terms, const mask::Plan& plan, int threads, Arena& arena)
-      : scratch(call.problem.shape(), terms.kinds, threads, arena), splits(call, plan, arena) {}
+      : convoys(call.problem.shape().batch, call.problem.shape().heads, plan.tiles, kMostInConvoy, threads),
+        of_threads(call.problem.shape(), terms.kinds, threads, arena),
+        of_strips(call.problem.shape(), terms.kinds, convoys.places(), arena),
+        splits(call, plan, arena) {}
 
-  PerThread<Scratch> scratch;
+  Convoys convoys;
+  Scratches<ThreadScratch> of_threads;
+  Scratches<StripScratch> of_strips;
   Splits splits;
+};
+
+class QueryConvoy {
+ public:
+  QueryConvoy(ForwardPass& pass, Workspace& workspace, int thread)
+      : pass_(pass),
+        workspace_(workspace),
+        shared_(workspace.of_threads[thread]),
+        places_(workspace.convoys.places_of(thread)) {}
+
+  // Few queries share their tiles among heads instead, and so go alone.
+  void add(const Rows& rows) {
+    const StripScratch scratch = workspace_.of_strips[places_.begin + members_.size()];
+    if (Splits::may_split(rows)) {
+      QueryStrip(pass_, rows, scratch, shared_).run_or_split(workspace_.splits);
+      return;
+    }
+    members_.emplace_back(pass_, rows, scratch, shared_);
+    if (members_.size() == length_of(places_)) run();
+  }
+
+  void run() {
+    while (Member* member = furthest_behind()) member->strip.step(member->walk);
+    for (Member& member : members_) member.strip.finish();
+    members_.clear();
+  }
+
+ private:
+  struct Member {
+    Member(ForwardPass& pass, const Rows& rows, const StripScratch& scratch, ThreadScratch& shared)
+        : strip(pass, rows, scratch, shared), walk(strip.walk()) {}
+
+    QueryStrip strip;
+    Visits::Walk walk;
+  };
+
+  // Null once all are done.
+  Member* furthest_behind() {
+    Member* found = nullptr;
+    for (Member& member : members_) {
+      if (!member.walk.done() && (found == nullptr || member.walk.turn() < found->walk.turn())) found = &member;
+    }
+    return found;
+  }
+
+  ForwardPass& pass_;
+  Workspace& workspace_;
+  ThreadScratch shared_;
+  const Interval places_;
+  InplaceVector<Member, kMostInConvoy> members_;
 };
 
 }  // namespace
@@ -203,21 +278,25 @@ void reserve_forward(const Call& call, const mask::Plan& plan, int threads, Aren
 }
 
 void run_forward(const Call& call, const mask::Plan& plan, const Kernels& kernels, int threads, Arena& arena) {
-  const Shape& shape = call.problem.shape();
   const Terms terms(call, plan);
   Workspace workspace(call, terms, plan, threads, arena);
   ForwardPass pass{call, terms, precision::scales_of(call.problem), plan, kernels};
 
-  for_each_task(shape.batch, shape.heads, plan.tiles.strips, threads, [&](const Task& task) {
-    const int id = plan.tiles.id_at(task.batch, task.head, task.rank);
-    const mask::PlacedTile strip = plan.tiles.strip_with_id(task.batch, task.head, id);
-    if (!strip.exists) return;
-    RowCut(call.problem, strip.slice).for_each_share(strip, plan.tiles.owned, [&](const Rows& rows) {
-      QueryStrip(pass, rows, workspace.scratch[task.thread]).run(workspace.splits);
-    });
+  workspace.convoys.for_each([&](const Task& task, Interval ranks) {
+    QueryConvoy convoy(pass, workspace, task.thread);
+    for (int rank = ranks.begin; rank < ranks.end; ++rank) {
+      const int id = plan.tiles.id_at(task.batch, task.head, rank);
+      const mask::PlacedTile strip = plan.tiles.strip_with_id(task.batch, task.head, id);
+      if (!strip.exists) continue;
+      RowCut(call.problem, strip.slice).for_each_share(strip, plan.tiles.owned, [&](const Rows& rows) {
+        convoy.add(rows);
+      });
+    }
+    convoy.run();
   });
   workspace.splits.for_each_part(threads, [&](Split& split, int part, int thread) {
-    QueryStrip(pass, split.rows, workspace.scratch[thread]).run_part(split, part);
+    ThreadScratch shared = workspace.of_threads[thread];
+    QueryStrip(pass, split.rows, workspace.of_strips[thread], shared).run_part(split, part);
   });
 
   if (call.outputs.tile_counts) {

@@ -1,7 +1,8 @@
-// The order in which threads take strips, and strips their tiles.
+// The order in which threads take strips.
 #pragma once
 
 #include "core/parallel.h"
+#include "cpu/kernels.h"
 #include "mask/plan.h"
 
 namespace tilewise::cpu {
@@ -29,17 +30,35 @@ void for_each_task(int batch, int heads, int ranks, int threads, Run run) {
   });
 }
 
-// mask::for_each_tile, in falling order.
-template <class Visit>
-void for_each_tile_falling(const mask::Plan& plan, mask::Slice slice, int strip, Visit visit) {
-  for (int index = mask::word_count(plan, slice) - 1; index >= 0; --index) {
-    for (mask::TileWord word = mask::tile_word(plan, slice, strip, index); word.visited != 0;) {
-      const int bit = bit_width(word.visited) - 1;
-      word.visited ^= 1U << bit;
-      visit(index * mask::kWordBits + bit, (word.partial >> bit & 1) != 0);
-    }
+// Neighbouring strips of a head visit much the same tiles. A task therefore takes a convoy of them past each tile
+// together, and loads it once. That changes no result, so the size may follow from the number of threads.
+class Convoys {
+ public:
+  Convoys(int batch, int heads, const mask::TileMap& tiles, int most_strips, int threads)
+      : batch_(batch), heads_(heads), strips_(tiles.strips), threads_(threads) {
+    // Fewer tasks would not even out the strips' lengths. Over a cache, a few strips may be nearly all the work.
+    constexpr int kTasksPerThread = 16;
+    const int most = tiles.sequences.cached && tiles.sequences.packed ? 1 : clamp(strips_, 1, most_strips);
+    places_ = static_cast<int>(clamp<i64>(i64{batch} * heads * strips_ / kTasksPerThread, threads, most * threads));
   }
-}
+
+  // How many strips may be at work at once. It never falls as threads are added.
+  int places() const { return places_; }
+  Interval places_of(int thread) const { return {thread * size(), (thread + 1) * size()}; }
+
+  // Calls run(task, ranks of its strips).
+  template <class Run>
+  void for_each(Run run) const {
+    for_each_task(batch_, heads_, ceil_div(strips_, size()), threads_, [&](const Task& task) {
+      run(task, Interval{task.rank * size(), min((task.rank + 1) * size(), strips_)});
+    });
+  }
+
+ private:
+  int size() const { return places_ / threads_; }
+
+  int batch_, heads_, strips_, threads_, places_;
+};
 
 // What the plan says of one tile.
 inline mask::Cover cover_of(const mask::Plan& plan, mask::Slice slice, int strip, int tile) {

@@ -64,19 +64,19 @@ inline void clear(const Matrix& matrix, int panel) {
   for (int row = 0; row < matrix.rows; ++row) std::fill_n(matrix.at(row), round_up(matrix.columns, panel), 0.0F);
 }
 
-// One Scratch(shape, kinds, arena) for each thread.
+// Some number of Scratch(shape, kinds, arena): one for each thread, or each place in a convoy.
 template <class Scratch>
-class PerThread {
+class Scratches {
  public:
-  PerThread(const Shape& shape, scores::Kinds kinds, int threads, Arena& workspace) : shape_(shape), kinds_(kinds) {
+  Scratches(const Shape& shape, scores::Kinds kinds, int count, Arena& workspace) : shape_(shape), kinds_(kinds) {
     Arena counter;
     Scratch{shape, kinds, counter};
     bytes_ = static_cast<i64>(counter.used());
-    memory_ = workspace.take<std::byte>(threads * bytes_);
+    memory_ = workspace.take<std::byte>(count * bytes_);
   }
 
-  Scratch operator[](int thread) const {
-    Arena own(memory_ + thread * bytes_);
+  Scratch operator[](int index) const {
+    Arena own(memory_ + index * bytes_);
     return {shape_, kinds_, own};
   }
 

@@ -1,5 +1,8 @@
 #include "cpu/visits.h"
 
+#include <bit>
+#include <utility>
+
 namespace tilewise::cpu {
 
 Visits::Visits(const mask::Plan& plan, const Rows& rows, Order order)
@@ -56,6 +59,35 @@ Visits::PlacedWord Visits::word_at(int step) const {
 KeyList Visits::keys_of(int tile) const {
   return plan_.indices.given ? KeyList(plan_.indices, rows_, tile)
                              : KeyList(plan_.tiles.visited.span(rows_.slice, tile));
+}
+
+Visits::Walk::Walk(const Visits& visits, Interval ranks) : visits_(&visits), ranks_(ranks) {
+  find_tile();
+  while (!done() && rank_ < ranks.begin) advance();
+}
+
+void Visits::Walk::advance() {
+  word_.tiles.visited ^= 1U << bit();
+  ++rank_;
+  find_tile();
+}
+
+int Visits::Walk::bit() const {
+  const u32 visited = word_.tiles.visited;
+  return visits_->order_ == Order::rising ? std::countr_zero(visited) : bit_width(visited) - 1;
+}
+
+// Passes over the words that are empty, or lie wholly before the ranks.
+void Visits::Walk::find_tile() {
+  u32& visited = word_.tiles.visited;
+  if (rank_ >= ranks_.end) {
+    visited = 0;
+    return;
+  }
+  while (visited == 0 && step_ < visits_->steps()) {
+    word_ = visits_->word_at(step_++);
+    if (rank_ + bit_count(visited) <= ranks_.begin) rank_ += bit_count(std::exchange(visited, 0));
+  }
 }
 
 }  // namespace tilewise::cpu

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <bit>
-#include <utility>
-
 #include "cpu/key_list.h"
 
 namespace tilewise::cpu {
@@ -10,6 +7,11 @@ namespace tilewise::cpu {
 // The tiles that some of the rows see, in the order in which they visit them: those of the plan, or all tiles of the
 // indices. A tile's rank is its place in that order.
 class Visits {
+  struct PlacedWord {
+    int first_tile;
+    mask::TileWord tiles;
+  };
+
  public:
   static constexpr Interval kAll{0, kMaxLength};
 
@@ -21,27 +23,31 @@ class Visits {
 
   int count() const;
 
-  // Calls visit(keys, partial) for the tiles of these ranks.
-  template <class Visit>
-  void for_each(Interval ranks, Visit visit) const {
-    int rank = 0;
-    for (int step = 0; step < steps() && rank < ranks.end; ++step) {
-      auto [first, tiles] = word_at(step);
-      if (rank + bit_count(tiles.visited) <= ranks.begin) rank += bit_count(std::exchange(tiles.visited, 0));
-      for (; tiles.visited != 0 && rank < ranks.end; ++rank) {
-        const int bit = order_ == Order::rising ? std::countr_zero(tiles.visited) : bit_width(tiles.visited) - 1;
-        tiles.visited ^= 1U << bit;
-        if (rank >= ranks.begin) visit(keys_of(first + bit), may_hide_ && (tiles.partial >> bit & 1) != 0);
-      }
-    }
-  }
+  // Goes through the tiles of some ranks.
+  class Walk {
+   public:
+    Walk(const Visits& visits, Interval ranks);
 
- private:
-  struct PlacedWord {
-    int first_tile;
-    mask::TileWord tiles;
+    bool done() const { return word_.tiles.visited == 0; }
+    void advance();
+
+    // These tell of the tile at hand. Its turn rises along a walk, and is the same in all walks of one order.
+    KeyList keys() const { return visits_->keys_of(tile()); }
+    bool partial() const { return visits_->may_hide_ && (word_.tiles.partial >> bit() & 1) != 0; }
+    int turn() const { return visits_->order_ == Order::rising || tile() == 0 ? tile() : kMaxLength - tile(); }
+
+   private:
+    int bit() const;
+    int tile() const { return word_.first_tile + bit(); }
+    void find_tile();
+
+    const Visits* visits_;
+    Interval ranks_;
+    int rank_ = 0, step_ = 0;
+    PlacedWord word_{};  // its tiles from rank_ on
   };
 
+ private:
   int words() const { return ceil_div(tiles_, kWordBits); }
   int steps() const { return words() + (order_ == Order::likely_first && tiles_ > 0 ? 1 : 0); }
   mask::TileWord word(int index) const;
