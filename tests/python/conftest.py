@@ -27,7 +27,7 @@ if not torch.cuda.device_count():
 
 
 def pytest_addoption(pluginmanager):
-    for plugin in ("support.families", "support.portable", "support.workers"):
+    for plugin in ("support.benchmark", "support.families", "support.portable", "support.workers"):
         pluginmanager.import_plugin(plugin)
 
 

@@ -4,14 +4,11 @@ import math
 
 import pytest
 import torch
+from support.arguments import cases, floats
 from support.targets import CUDA, Size, on
 from torch.nn.attention.flex_attention import create_block_mask
 
 import tilewise as tw
-
-
-def floats(*shape, **options):
-    return torch.zeros(shape, **options)
 
 
 def ints(*shape, fill=0, **options):
@@ -20,11 +17,6 @@ def ints(*shape, fill=0, **options):
 
 # B = 2, Sq = 5, Sk = 7, H = 6, Hkv = 2, D = 8
 GOOD = {"q": floats(2, 5, 6, 8), "k": floats(2, 7, 2, 8), "v": floats(2, 7, 2, 8)}
-
-
-def cases(*rows):
-    """Each row is what to try, the error, and how its message starts."""
-    return pytest.mark.parametrize(("bad", "error", "message"), rows, ids=[row[2].replace("\\", "") for row in rows])
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

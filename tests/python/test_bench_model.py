@@ -1,7 +1,6 @@
 """The benchmark of a whole model, at a tiny size."""
 
 import pytest
-from support.benchmark import runner
 
 import tilewise as tw
 
@@ -11,9 +10,8 @@ TINY = "--suite model --device cpu --dtype fp32 --seq-len 300 --n-heads 2 --n-he
 
 
 @pytest.fixture
-def bench(monkeypatch):
-    run = runner(monkeypatch)
-    return lambda flags: run(f"{TINY} {flags}")
+def bench(bench):
+    return lambda flags: bench(f"{TINY} {flags}")
 
 
 def test_it_reports_losses_times_and_peaks(bench):

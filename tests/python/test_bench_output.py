@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.benchmark import SMALL, runner
+from support.benchmark import SMALL
 
 from tilewise.bench.results import Results, Row
 from tilewise.bench.suites import SUITES
@@ -19,11 +19,6 @@ pytest.importorskip("matplotlib")
 from tilewise.bench.chart import chart
 
 headline = SimpleNamespace(**runpy.run_path(str(Path(__file__).resolve().parents[2] / "scripts" / "draw_headline.py")))
-
-
-@pytest.fixture
-def bench(monkeypatch):
-    return runner(monkeypatch)
 
 
 def names_in(folder):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import fake_libraries
-from support.benchmark import SMALL, all_timed, fake_times, runner
+from support.benchmark import SMALL, all_timed, fake_times
 
 import tilewise as tw
 from tilewise.bench import speed
@@ -15,11 +15,6 @@ from tilewise.bench.providers import LIBRARIES, OWN_PROVIDERS, PROVIDERS, librar
 
 ON_THE_CPU = ("tilewise", "reference", "sdpa", "plain")
 BANDS = ["--causal", "--no-causal --seq-len-kv 90", "--seq-len 70 --seq-len-kv 90", "--seq-len-q 70 --window-size 9"]
-
-
-@pytest.fixture
-def bench(monkeypatch):
-    return runner(monkeypatch)
 
 
 @pytest.fixture

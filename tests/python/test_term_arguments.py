@@ -4,14 +4,10 @@ import math
 
 import pytest
 import torch
+from support.arguments import floats
 from torch.autograd import forward_ad
 
 import tilewise as tw
-
-
-def floats(*shape, **options):
-    return torch.zeros(shape, **options)
-
 
 # B = 2, Sq = 5, Sk = 7, H = 6, Hkv = 2
 Q, K = floats(2, 5, 6, 8), floats(2, 7, 2, 8)

@@ -8,6 +8,10 @@ def ints(*values):
     return torch.tensor(values)
 
 
+def floats(*shape, **options):
+    return torch.zeros(shape, **options)
+
+
 def bools(*shape):
     return torch.ones(shape, dtype=torch.bool)
 

@@ -8,11 +8,12 @@ from tilewise.bench.timing import Timing
 SMALL = "--device cpu --batch 2 --seq-len 200 --n-heads 4 --n-heads-kv 2 --d-head 32"
 
 
-def runner(monkeypatch):
-    """Returns a function from flags to the exit status and the rows. Each contestant is timed for one call."""
+@pytest.fixture
+def bench(monkeypatch):
+    """A function from flags to the exit status and the rows. Each contestant is timed for one call."""
     monkeypatch.setattr(timing, "_ROUNDS", 1)
 
-    def bench(flags):
+    def run_with(flags):
         rows, run = [], cli.run
 
         def recorded(measurement, job, results, *rest):
@@ -23,7 +24,7 @@ def runner(monkeypatch):
             patch.setattr(cli, "run", recorded)
             return cli.main(flags.split()), rows
 
-    return bench
+    return run_with
 
 
 def fake_times(monkeypatch, module, *milliseconds):
@@ -34,3 +35,7 @@ def fake_times(monkeypatch, module, *milliseconds):
 
 def all_timed(rows):
     return all(row.status == "ok" and min(row.figures.values()) >= 0 for row in rows)
+
+
+def is_wrong(row, culprit):
+    return row.status == "failed" and row.note.startswith(f"WrongResultError: {culprit} ") and not row.figures
