@@ -261,6 +261,21 @@ def test_the_thresholds_skip_the_shares_that_they_are_named_for(bench):
     assert [row.note for row in rows[1::2]] == ["75.0% skipped", "0.0% skipped", "75.0% skipped"]
 
 
+def test_a_back_end_that_drops_nothing_claims_no_skipped_tiles(bench):
+    _, (native, reference) = bench(f"{SMALL} --term skip_most --mode fwd --only tilewise reference")
+    assert native.note.endswith("% skipped") and (reference.status, reference.note) == ("ok", "")
+
+
+def test_a_refusal_keeps_its_list_of_what_is_expected(bench):
+    status, [row] = bench(f"{SMALL} --out-dtype bf16 --mode fwd")
+    assert status == 1 and "these combinations: q, k, v float32 -> out float32 | q, k, v bfloat16" in row.note
+
+
+def test_a_mode_named_twice_counts_once(bench):
+    _, rows = bench(f"{SMALL} --mode fwd bwd fwd --only tilewise")
+    assert [row.mode for row in rows] == ["fwd", "bwd"]
+
+
 @pytest.mark.parametrize(
     ("term", "spoil", "culprit"),
     [
@@ -358,6 +373,11 @@ def test_memory_suite_sees_an_allocation(bench, monkeypatch, device):
     status, [row] = bench(flags)
     assert status == 0
     assert row.figures["rest_mb"] - frugal.figures["rest_mb"] == pytest.approx(8, abs=0.02)
+
+
+def test_memory_suite_counts_a_row_for_each_query(bench):
+    _, [row] = bench(f"--suite memory {SMALL} --mask causal --seq-len-q 50 --mode bwd")
+    assert (row.figures["lse_mb"], row.figures["dq_sum_mb"]) == (2 * 4 * 50 * 4 / 1e6, 2 * 4 * 50 * 32 * 4 / 1e6)
 
 
 @pytest.mark.parametrize("step", [False, True], ids=["passes", "step"])

@@ -34,7 +34,7 @@ def _rows(cases: Sequence[Case], job: Job) -> Iterator[Row]:
 
 def _per_row_bytes(case: Case, *, backward: bool) -> tuple[int, int, int]:
     """Of lse, of the row statistics (two floats forward, three more backward) and of the float32 sum of dQ."""
-    one_float = 4 * case.batch * case.n_heads * case.seq_len
+    one_float = 4 * case.batch * case.n_heads * case.queries
     if not backward:
         return one_float, 2 * one_float, 0
     return one_float, 5 * one_float, case.d_head * one_float

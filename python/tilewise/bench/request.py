@@ -48,11 +48,12 @@ def _job(suite: Suite, flags: argparse.Namespace, modes: list[str] | None) -> Jo
     cases = [variant for case in suite.cases for variant in _variants(case, flags)]
     only = list(PROVIDERS) if "all" in (flags.only or ()) else flags.only or suite.only
     turn_ms = flags.turn_ms or suite.turn_ms
-    job = Job(list(dict.fromkeys(cases)), modes or suite.modes, only, suite.partner, flags.baseline, turn_ms)
+    modes = list(dict.fromkeys(modes or suite.modes))
+    job = Job(list(dict.fromkeys(cases)), modes, only, suite.partner, flags.baseline, turn_ms)
     for case in (case for group in job.groups() for case in group):
         if conflict := case.conflict():
             raise ValueError(conflict)
-        if case.has_float8 and list(job.modes) != ["fwd"]:
+        if case.has_float8 and modes != ["fwd"]:
             raise ValueError("float8 has no backward pass; expected --mode fwd")
     return job
 

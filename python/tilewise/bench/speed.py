@@ -8,7 +8,7 @@ from tilewise.bench.comparing import with_ratios
 from tilewise.bench.job import Job, Measurement
 from tilewise.bench.memory import peak_bytes
 from tilewise.bench.passes import Outputs, Passes, mode_bytes, mode_cost
-from tilewise.bench.providers import OWN_PROVIDERS, PROVIDERS
+from tilewise.bench.providers import PROVIDERS
 from tilewise.bench.providers.own import TilewiseCall
 from tilewise.bench.reference import Reference
 from tilewise.bench.results import Row
@@ -48,7 +48,7 @@ def _rows(cases: Sequence[Case], job: Job) -> Iterator[Row]:
                 "peak_mb": peaks[case, name] / 1e6,
                 "ns_per_tile": timing.ms * 1e6 / work[case].tiles,
             }
-            skips = mode == "fwd" and name in OWN_PROVIDERS and case.term in THRESHOLD_NAMES and not case.exact
+            skips = mode == "fwd" and name == "tilewise" and case.term in THRESHOLD_NAMES and not case.exact
             note = f"{TilewiseCall(case, inputs[case]).skipped_share():.1%} skipped" if skips else ""
             rows[case, name] = Row(case, mode, name, figures, note)
         yield from with_ratios([rows[contestant] for contestant in contestants], job.baseline)

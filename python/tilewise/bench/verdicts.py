@@ -1,5 +1,7 @@
 """What becomes of a contestant that raises."""
 
+from itertools import takewhile
+
 from tilewise.bench.case import Case
 from tilewise.bench.providers import OWN_PROVIDERS
 from tilewise.bench.reference import WrongResultError
@@ -20,5 +22,8 @@ def _status(provider: str, error: Exception) -> Status:
 
 
 def reason(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return first_line if isinstance(error, NotImplementedError) else f"{type(error).__name__}: {first_line}"
+    """Its first line, and the indented list that this may introduce."""
+    text, *rest = str(error).strip().split("\n")
+    if text.endswith(":") and (items := list(takewhile(lambda line: line.startswith(" "), rest))):
+        text += " " + " | ".join(map(str.strip, items))
+    return text if isinstance(error, NotImplementedError) else f"{type(error).__name__}: {text}"
