@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "cache_folder.h"
 #include "tilewise/error.h"
 
 namespace tilewise {
@@ -16,12 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using namespace std::string_literals;
-
-fs::path new_folder() {
-  std::string pattern = testing::TempDir() + "tilewise-XXXXXX";
-  if (mkdtemp(pattern.data()) == nullptr) throw std::runtime_error("cannot create " + pattern);
-  return pattern;
-}
 
 std::string read(const fs::path& path) {
   std::string contents(fs::file_size(path), '\0');
@@ -33,11 +28,10 @@ void write(const fs::path& path, const std::string& contents) { std::ofstream(pa
 
 class DiskCacheTest : public testing::Test {
  protected:
-  void TearDown() override { fs::remove_all(root_); }
-
   std::vector<fs::path> files() const { return {fs::directory_iterator(folder_), fs::directory_iterator()}; }
 
-  fs::path root_ = new_folder();
+  CacheFolder temporary_;
+  fs::path root_ = temporary_.path();
   fs::path folder_ = root_ / "not" / "yet" / "there";
   DiskCache cache_{folder_};
 };
@@ -111,7 +105,7 @@ class DiskCacheDeathTest : public DiskCacheTest {
   void SetUp() override { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
 
   [[noreturn]] void finish(bool passed) {
-    TearDown();
+    fs::remove_all(root_);
     std::exit(passed ? EXIT_SUCCESS : EXIT_FAILURE);
   }
 };

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "cache_folder.h"
 #include "cuda/compiler.h"
 #include "cuda/variant.h"
 
@@ -19,14 +20,6 @@ namespace fs = std::filesystem;
 class KernelCache : public testing::Test {
  protected:
   static constexpr int kWrongKernel = 100;
-
-  void SetUp() override {
-    std::string pattern = testing::TempDir() + "tilewise-XXXXXX";
-    ASSERT_NE(mkdtemp(pattern.data()), nullptr);
-    folder_ = pattern;
-  }
-
-  void TearDown() override { fs::remove_all(folder_); }
 
   // The process exits with the number of warnings that getting two kernels gave it.
   pid_t start_process(const fs::path& cache) const {
@@ -54,7 +47,8 @@ class KernelCache : public testing::Test {
     return files;
   }
 
-  fs::path folder_;
+  CacheFolder temporary_;
+  fs::path folder_ = temporary_.path();
   const std::string expected_ = compile(copy_source(), 90).cubin;
 };
 
@@ -76,10 +70,8 @@ TEST_F(KernelCache, AStoredKernelIsNotCompiledAgain) {
 }
 
 TEST_F(KernelCache, EachCapabilityHasItsOwnKernel) {
-  setenv("TILEWISE_CACHE_DIR", folder_.c_str(), 1);
   EXPECT_NE(cached_cubin(copy_source(), 80), cached_cubin(copy_source(), 86));
   EXPECT_EQ(stored_kernels().size(), 2U);
-  unsetenv("TILEWISE_CACHE_DIR");
 }
 
 TEST_F(KernelCache, AFileCutShortIsReplaced) {
