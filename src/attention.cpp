@@ -118,11 +118,11 @@ void run_sized(const Call& call, const Resources& resources) {
 }
 
 void compile(const Call& call, std::optional<int> capability) {
-  check_call(call);
-  if (!capability && call.problem.device().kind == Device::Kind::cpu) return;
+  if (!capability && call.problem.device().kind == Device::Kind::cpu) return check_call(call);
   const std::unique_ptr<Backend> backend = cuda::rehearsing_backend(capability);
   if (const auto reason = backend->refusal(call.problem.device())) throw UnsupportedError(*reason);
   if (const auto reason = backend->refusal(call.problem)) throw UnsupportedError(*reason);
+  check_call(call);
   Arena nowhere;
   if (!has_spare_keys(call)) return plan_and_run(*backend, call, nowhere, {});
   plan_and_run(*backend, cache::SpareKeys(call, nowhere).cut(), nowhere, {});

@@ -228,7 +228,7 @@ def test_the_environment_replaces_auto_only(monkeypatch):
 
 def test_a_back_end_named_by_the_environment_never_falls_back(monkeypatch):
     monkeypatch.setenv("TILEWISE_BACKEND", "cuda")
-    with pytest.raises(tw.UnsupportedError, match="cuda"):
+    with pytest.raises(tw.UnsupportedError, match=r"cuda.*TILEWISE_BACKEND"):
         tw.attention(*CPU.inputs(SIZE)[:3])
 
 

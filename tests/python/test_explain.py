@@ -58,7 +58,7 @@ def test_a_named_back_end_is_the_only_candidate(monkeypatch):
     refused = tw.explain(q, k, v, dropout=0.5)
     assert (refused.backend, refused.forward) == (None, None)
     assert "dropout" in refused.others["flex"]
-    assert "asks for flex" in refused.others["cpu"]
+    assert refused.others["cpu"] == "TILEWISE_BACKEND asks for flex"
 
 
 def test_it_shows_the_gather():

@@ -241,6 +241,7 @@ def test_the_command_line_tunes_lists_and_clears(empty_cache, timed, capsys):
     [
         (["tune", "--device", "cpu", "--page-size", "16"], "--mode decode"),
         (["tune", "--device", "cpu", "--n-heads-kv", "3"], "heads"),
+        (["tune", "--device", "cpu", "--kv-dtype", "e4m3"], "--mode is fwd_bwd"),
         (["tune", "--device", "gpu"], "--device is 'gpu'"),
         (["precompile", "--arch", "hopper"], "arch is 'hopper'"),
     ],
@@ -261,6 +262,11 @@ def built_with_cuda():
 def test_precompiling_refuses_what_has_no_kernel(built_with_cuda, empty_cache, flags, message, capsys):
     assert main(["precompile", "--arch", *flags, *SMALL_FLAGS]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_precompiling_blames_float64_on_the_inputs(built_with_cuda):
+    with pytest.raises(tw.UnsupportedError, match="q has dtype float64"):
+        tw.precompile("sm_90", *[torch.ones(1, 2, 1, 8, dtype=torch.float64)] * 3)
 
 
 def test_precompiling_needs_no_gpu(built_with_cuda, empty_cache, monkeypatch):

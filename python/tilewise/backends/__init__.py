@@ -63,11 +63,11 @@ def absences() -> dict[str, str | None]:
 
 def refusals(name: str, call: Call) -> dict[str, str | None]:
     """Every back end, best first, and why it cannot take a call that asks for `name`. The first that can, does."""
-    name = _asked_for(name)
-    if name == "auto":
+    asked = _asked_for(name)
+    if asked == "auto":
         return {other: _passed_over(other, call) for other in _BACKENDS}
-    source = f"the call asks for {name}"
-    return {other: _refusal(name, call) if other == name else source for other in _BACKENDS}
+    source = f"{'the call' if asked == name else 'TILEWISE_BACKEND'} asks for {asked}"
+    return {other: _refusal(asked, call) if other == asked else source for other in _BACKENDS}
 
 
 def named(name: str) -> Backend:
@@ -76,9 +76,8 @@ def named(name: str) -> Backend:
 
 def choose(name: str, call: Call) -> Passes:
     """The back end called `name` if it serves the call; for "auto", the best one that does."""
-    name = _asked_for(name)
-    if name != "auto":
-        return autotuning(_serving(name, call))
+    if (asked := _asked_for(name)) != "auto":
+        return autotuning(_serving(asked, call, is_from_environment=asked != name))
     native = _BACKENDS[_native(call)]
     if native.refusal(call) is None:
         return autotuning(native)
@@ -111,11 +110,12 @@ def _passed_over(name: str, call: Call) -> str | None:
     return _refusal(name, call)
 
 
-def _serving(name: str, call: Call) -> Backend:
+def _serving(name: str, call: Call, is_from_environment: bool = False) -> Backend:
     if reason := _refusal(name, call):
         if call.needs_backward and reason == call.problem.backward_refusal():
             raise UnsupportedError(f"a gradient is needed, but {reason}; for inference, use torch.no_grad()")
-        raise UnsupportedError(f"the {name} back end does not serve this call: {reason}")
+        source = "; TILEWISE_BACKEND asks for it" if is_from_environment else ""
+        raise UnsupportedError(f"the {name} back end does not serve this call: {reason}{source}")
     return _BACKENDS[name]
 
 

@@ -53,6 +53,8 @@ class Problem(NamedTuple):
         """q, k and v, and the other arguments."""
         if self.page_size and self.mode != "decode":
             raise ValueError("--page-size is set without a cache; expected --mode decode")
+        if self.mode == "fwd_bwd" and (dtype := self.kv_dtype or self.dtype) in FLOAT8_DTYPES:
+            raise ValueError(f"--mode is fwd_bwd, but {dtype} has no backward pass; expected fwd or decode")
         rng = torch.Generator(device).manual_seed(0)
         integers: dict[str, Any] = {"dtype": torch.int32, "device": device}
 
