@@ -83,20 +83,19 @@ def _check(scores: Tensor, documents: Tensor | None, shape: Shape, layout: Layou
     fits_heads = heads in (1, shape.heads, shape.kv_heads) or (
         not shape.kv_heads and heads and shape.heads % heads == 0
     )
-    length, fits_keys = f"{shape.keys}", keys == shape.keys
+    least = shape.keys
     if layout.offsets:
         # A query finds its document among the keys' ids.
         least = max(layout.offsets[1] + shape.keys, 0 if documents is None else layout.offsets[0] + shape.queries)
-        length, fits_keys = f"{least} or more", keys >= least
-    elif layout.is_cached:
-        length, fits_keys = f"{shape.keys} or more", keys >= shape.keys or layout.kv_lengths is not None
-        if layout.kv_lengths is not None:
-            length = "the longest of kv_lengths or more"
+    may_be_longer = len(layout.offsets) > 0 or layout.is_cached
+    fits_keys = layout.kv_lengths is not None or (keys >= least if may_be_longer else keys == least)
     sequences = layout.sequences(shape) if layout.is_cached else shape.batch
     if batch not in (1, sequences) or not fits_heads or not fits_keys:
+        # Only now, since formatting a size ties a compiled graph to it.
+        length = least if layout.kv_lengths is None else "the longest of kv_lengths"
         raise ValueError(
             f"top_k: scores has shape {list(scores.shape)}; expected [B|1, H|Hkv|1, Sk], where B is {sequences}, "
-            f"H {shape.heads}, Hkv {shape.kv_heads or 'a divisor of H'} and Sk {length}"
+            f"H {shape.heads}, Hkv {shape.kv_heads or 'a divisor of H'} and Sk {length}{' or more' * may_be_longer}"
         )
     if documents is not None and (documents.shape[0] not in (1, sequences) or documents.shape[1] != keys):
         raise ValueError(

@@ -20,6 +20,7 @@ from tilewise._precision import Descale, Factor, Precision, require_precision
 from tilewise._shortcut import attend_directly
 from tilewise._terms import Gate, require_terms
 from tilewise._tracing import is_tracing
+from tilewise.backends import takes_indices
 from tilewise.tile_counts import TileCounts
 
 
@@ -318,7 +319,7 @@ def _require_inputs(
         layout = mask._layout_for(layout)
     q, k, v = require_tokens("q", q, layout), require_tokens("k", k, layout), require_tokens("v", v, layout)
     q, k, v = tokens_under_autocast(q, k, v, backend)
-    if isinstance(mask, Deferred) and layout.is_cached and layout.kv_indices is None:
+    if isinstance(mask, Deferred) and layout.is_cached and layout.kv_indices is None and takes_indices(backend, q):
         # The order of a list, and whether there is one, depend on the batch, and so would the last bits.
         is_free = not (deterministic or torch.are_deterministic_algorithms_enabled())
         if is_free and (listed := mask._as_indices(Shape.of(q, k, layout), layout, q.device)) is not None:

@@ -4,10 +4,12 @@ import math
 
 import pytest
 import torch
+from support import interpreter
 from support.caches import Cache, captured, check_gradients
-from support.targets import CPU, NATIVE, REFERENCE, on
+from support.targets import CPU, FLEX_ON_CPU, NATIVE, REFERENCE, TRITON_ON_CPU, Size, on
 from support.terms import random_terms
 from support.top_k import SCORES, known_top_k, random_documents, random_scores
+from torch._dynamo.testing import CompileCounter
 from torch.nn.attention.flex_attention import create_block_mask
 
 import tilewise as tw
@@ -50,6 +52,20 @@ def test_layouts(target, ranked, name, causal):
     assert bool(ranked) == (name == "long_chunk")
     for k, entries in [(0, 2), (2**62, 1), (12, 4)]:
         cache.assert_sees(target, cached_top_k(cache, random_scores(cache, entries).round(), k, causal))
+
+
+# Not as a `target`, whose refusal of kv_indices would skip the test.
+@pytest.mark.parametrize("portable", [TRITON_ON_CPU, FLEX_ON_CPU], ids=str)
+@pytest.mark.parametrize("named_by", ["argument", "environment"])
+def test_a_back_end_without_indices_gets_no_list(portable, named_by, monkeypatch):
+    if portable is TRITON_ON_CPU:
+        interpreter.prepare_for(portable)
+    q, k, v, *_ = portable.inputs(Size(3, 40, heads=2), 16)
+    arguments = {"mask": tw.top_k(k[..., 0].mT, 5), "kv_lengths": torch.tensor([40, 9])}
+    expected = tw.attention(q, k, v, **arguments, backend="cpu")
+    monkeypatch.setenv("TILEWISE_BACKEND", portable.backend if named_by == "environment" else "")
+    found = tw.attention(q, k, v, **arguments, backend=portable.backend if named_by == "argument" else "auto")
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("kind", SCORES)
@@ -179,6 +195,20 @@ def test_it_compiles(target, name):
         return tw.attention(q, k, v, mask=tw.top_k(scores, 12) & tw.causal(), return_lse=True, **arguments)
 
     cache.assert_accurate(attend(call.q, call.k, call.v, scores, call.arguments), inputs, known)
+
+
+@pytest.mark.parametrize("layout", [{"kv_lengths": torch.tensor([40, 9])}, {"q_offset": 30}], ids=["cache", "slice"])
+def test_one_graph_serves_any_number_of_keys(layout):
+    def attend(q, k, scores):
+        return tw.attention(q, k, k, mask=tw.top_k(scores, 5), **layout)
+
+    torch.compiler.reset()
+    counter = CompileCounter()
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend=counter)
+    for keys in (40, 41, 57):
+        inputs = torch.randn(2, 3, 2, 16), torch.randn(2, keys, 2, 16), torch.randn(2, 2, keys)
+        assert compiled(*inputs).equal(attend(*inputs))
+    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("queries", [1, 3, 40])

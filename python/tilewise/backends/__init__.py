@@ -1,10 +1,12 @@
 """The back ends, and the choice between them."""
 
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from tilewise._call import Call, Gradients, Outputs, Saved
@@ -83,6 +85,15 @@ def choose(name: str, call: Call) -> Passes:
         return autotuning(native)
     _serving("reference", call)  # what it refuses, they all do
     return _Fallback(call)
+
+
+def takes_indices(name: str, q: Tensor) -> bool:
+    """Whether `kv_indices` would leave a call on its back end. Unlike `choose`, the compiler can trace this."""
+    if name == "auto":
+        name = os.environ.get("TILEWISE_BACKEND") or "auto"
+    if name == "auto":
+        return q.is_cpu or (q.is_cuda and q.dtype != torch.float32 and torch.version.hip is None)
+    return name not in _PORTABLE
 
 
 def _asked_for(name: str) -> str:
