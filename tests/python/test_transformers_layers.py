@@ -1,5 +1,6 @@
 """The two functions that are registered with Transformers, called as a model calls them."""
 
+import runpy
 from types import SimpleNamespace
 
 import pytest
@@ -159,3 +160,9 @@ def test_a_mask_for_other_tokens_is_an_error():
         attend(None, inputs, layer_mask(2, 6, 10, q_offset=4), cu_seq_lens_q=ends, cu_seq_lens_k=ends)
     with pytest.raises(tw.UnsupportedError, match="does not support indices"):
         attend(None, inputs, indices=torch.zeros(2, 6, 1, dtype=torch.long))
+
+
+def test_an_old_release_is_named_at_import(monkeypatch):
+    monkeypatch.setattr(hf, "sdpa_mask", lambda batch_size, cache_position, kv_length: None)
+    with pytest.raises(ImportError, match=r"expected 5\.17"):
+        runpy.run_path(tw.integrations._layer_mask.__file__)

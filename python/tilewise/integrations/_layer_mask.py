@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+import transformers
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers.masking_utils import causal_mask_function, sdpa_mask
@@ -14,6 +16,11 @@ import tilewise as tw
 from tilewise._mask import Deferred
 from tilewise._tracing import is_tracing
 from tilewise.integrations._symbolic import Tokens, both, recognize
+
+if "q_length" not in inspect.signature(sdpa_mask).parameters:
+    raise ImportError(
+        f"Transformers {transformers.__version__} describes masks in an older way; expected 5.17 or later"
+    )
 
 # From here on, a GPU has faster tiles for a row that is known to be one document.
 _ROW_WORTH_A_WAIT = 2048
