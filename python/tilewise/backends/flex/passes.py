@@ -58,8 +58,10 @@ def _forward(call: Call, attend: kernels.Attend, outputs: Outputs) -> None:
         q, k, v = (x.detach() for x in _tokens(piece, call.q, call.k, call.v))
         out, lse = attend(q, k, v, logit, blocks)
         if terms.sinks is not None:
-            sinks = terms.sinks[:, None].float()
-            out, lse = out * _share_beside(sinks, lse)[..., None], lse.logaddexp(sinks)
+            # A huge lse has lost the digits that decide the share, and a second pass finds them.
+            sinks, pivots = terms.sinks[:, None].float(), lse.nan_to_num(neginf=0)
+            _, remainders = attend(q, k, v, less_lse(logit, piece, pivots), blocks)
+            out, lse = out * _share_beside(sinks - pivots, remainders)[..., None], lse.logaddexp(sinks)
         piece.of_queries(outputs.out).copy_(out)
         piece.of_rows(outputs.lse).copy_(lse)
 
