@@ -44,8 +44,9 @@ test: test-cpp test-python
 build-cpp: configure
 	$(BIN)/cmake --build build/cpp --parallel $(JOBS)
 
+# Threads that spin while they wait would take the cores from the other tests.
 test-cpp: build-cpp
-	$(BIN)/ctest --test-dir build/cpp --parallel $(JOBS) --output-on-failure --no-tests=error
+	OMP_WAIT_POLICY=passive $(BIN)/ctest --test-dir build/cpp --parallel $(JOBS) --output-on-failure --no-tests=error
 
 # By default malloc hands each large tensor back to the system, and the next one pays for its page faults.
 MALLOC := glibc.malloc.mmap_threshold=0x10000000:glibc.malloc.trim_threshold=0x40000000:glibc.malloc.hugetlb=1

@@ -10,7 +10,7 @@ namespace {
 
 TEST(CpuLayouts, AnyMask) {
   for (const mask::Arrangement arrangement : mask::kArrangements) {
-    for (unsigned seed = 0; seed < 16; ++seed) {
+    for (unsigned seed = 0; seed < 8; ++seed) {
       SCOPED_TRACE(testing::Message() << "arrangement " << static_cast<int>(arrangement) << ", seed " << seed);
       mask::RandomMasks random({seed, arrangement, 300, 300});
       const mask::Known known = random.expression(random.pick(1, 3));

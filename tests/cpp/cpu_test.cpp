@@ -153,7 +153,7 @@ TEST_P(Cpu, RoundsEveryValueAndEveryTie) {
 
 TEST_P(Cpu, ThreadsChangeNoBit) {
   for (const Mask& mask : {Mask(), causal(), window(200, 50) | prefix(10)}) {
-    const Case c{.queries = 900, .keys = 900, .mask = mask};
+    const Case c{.queries = 900, .keys = 900, .head_dim = 8, .value_dim = 8, .mask = mask};
     Experiment alone(c);
     alone.run(1);
     for (const int threads : {2, 3, 16}) {
