@@ -1,4 +1,4 @@
-"""Draws the README's chart from the JSON files of `python -m tilewise.bench --output`. It needs no GPU."""
+"""Draws one chart of speed-ups from the JSON files of `python -m tilewise.bench --output`. It needs no GPU."""
 
 import argparse
 import math
@@ -133,7 +133,9 @@ def _draw(panel: Axes, lines: Sequence[Line]) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, metavar="SUITE.json", help="in the chart's order")
-    parser.add_argument("--output", type=Path, default=PICTURE, metavar="FILE", help="default: the README's")
+    parser.add_argument(
+        "--output", type=Path, default=PICTURE, metavar="FILE", help="default: docs/images/headline.png"
+    )
     flags = parser.parse_args(argv)
     try:
         lines = [line for path in flags.results for line in lines_of(Results.load(path))]
