@@ -85,7 +85,7 @@ def test_every_leaf_and_term_traces_and_other_sizes_compile_nothing(compiled_by)
         q, k, v, *_ = FLEX_ON_CPU.inputs(size, 8, 24)
         results = (tw.attention(q, k, v, **arguments, return_lse=True, backend=name) for name in ("flex", "cpu"))
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    assert counter.frame_count == 1
+        assert counter.frame_count == 2  # sinks take a second pass, with a score_mod of its own
 
 
 def decode(target, lengths):
