@@ -9,6 +9,15 @@ endfunction()
 # Only for the linters. scripts/check-cpp-package runs it.
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples/cpp example EXCLUDE_FROM_ALL)
 
+# The tests' own arithmetic, which under the sanitizers would take longer than the kernels that it checks.
+add_library(tilewise_test_support STATIC array.cpp case.cpp experiment.cpp oracle.cpp)
+build_without_sanitizers(tilewise_test_support)
+target_include_directories(tilewise_test_support PUBLIC . ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(tilewise_test_support PRIVATE -O2)
+target_link_libraries(tilewise_test_support PUBLIC tilewise GTest::gmock)
+# The tests themselves take longer to optimize than to run.
+target_compile_options(tilewise_test_support INTERFACE -Og)
+
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 if(NOT TILEWISE_CUDA)
   foreach(source IN LISTS test_sources)
@@ -19,8 +28,7 @@ if(NOT TILEWISE_CUDA)
   endforeach()
 endif()
 add_executable(tilewise_tests ${test_sources})
-target_include_directories(tilewise_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(tilewise_tests PRIVATE tilewise GTest::gmock GTest::gtest_main)
+target_link_libraries(tilewise_tests PRIVATE tilewise_test_support GTest::gtest_main)
 if(NOT TILEWISE_CUDA)
   gtest_discover_tests(tilewise_tests)
   return()

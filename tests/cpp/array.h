@@ -13,9 +13,6 @@
 
 #include "tilewise/tensor.h"
 
-// For the tests' own arithmetic, which would otherwise take longer than the kernels that it checks.
-#define TILEWISE_UNSANITIZED __attribute__((no_sanitize("address", "undefined")))
-
 namespace tilewise {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -31,52 +28,22 @@ inline int mantissa_bits(DType dtype) {
 // Patterns have 8 or 16 bits.
 inline unsigned sign_bit(DType dtype) { return is_float8(dtype) ? 0x80 : 0x8000; }
 
-// The value of a positive pattern, if its largest exponent were an ordinary one.
-inline double magnitude_of(unsigned bits, DType dtype) {
-  const int mantissa = mantissa_bits(dtype);
-  const int exponent = std::max(1U, bits >> mantissa);
-  const int bias = static_cast<int>(sign_bit(dtype) / 2 >> mantissa) - 1;
-  // Tests spend much of their time here, and ldexp is slow.
-  const auto last_place = std::bit_cast<double>(std::int64_t{1023 + exponent - bias - mantissa} << 52);
-  return (bits - ((exponent - 1) << mantissa)) * last_place;
-}
-
 // Infinity follows it, except in e4m3, where NaN does.
 inline unsigned largest_bits(DType dtype) {
   return dtype == DType::float8_e4m3fn ? 0x7E : sign_bit(dtype) - (1U << mantissa_bits(dtype)) - 1;
 }
 
-inline double decode(unsigned bits, DType dtype) {
-  const unsigned rest = bits & (sign_bit(dtype) - 1), largest = largest_bits(dtype);
-  if (rest > largest + (dtype == DType::float8_e4m3fn ? 0 : 1)) return kNan;
-  return (bits == rest ? 1 : -1) * (rest > largest ? kInfinity : magnitude_of(rest, dtype));
-}
+// The value of a positive pattern, if its largest exponent were an ordinary one.
+double magnitude_of(unsigned bits, DType dtype);
+
+double decode(unsigned bits, DType dtype);
 
 // The nearest pattern; of two, the even one. Float8 saturates.
-inline std::uint16_t encode(double x, DType dtype) {
-  const unsigned sign = std::signbit(x) ? sign_bit(dtype) : 0;
-  if (std::isnan(x)) return sign | (sign_bit(dtype) - 1);
-  const unsigned highest = largest_bits(dtype) - (is_float8(dtype) ? 1 : 0);
-  unsigned below = 0;
-  for (unsigned step = sign_bit(dtype) / 2; step != 0; step /= 2) {
-    if (below + step <= highest && magnitude_of(below + step, dtype) <= std::abs(x)) below += step;
-  }
-  const double middle = (magnitude_of(below, dtype) + magnitude_of(below + 1, dtype)) / 2;
-  const bool up = std::abs(x) > middle || (std::abs(x) == middle && below % 2 == 1);
-  return (below + (up ? 1 : 0)) | sign;
-}
+std::uint16_t encode(double x, DType dtype);
 
 // Of an element of at most 32 bits, at any address.
-inline double read_element(const void* element, DType dtype) {
-  std::uint32_t bits = 0;
-  std::memcpy(&bits, element, size_of(dtype));  // little-endian
-  return dtype == DType::float32 ? std::bit_cast<float>(bits) : decode(bits, dtype);
-}
-
-inline void write_element(void* element, DType dtype, double x) {
-  const auto bits = dtype == DType::float32 ? std::bit_cast<std::uint32_t>(static_cast<float>(x)) : encode(x, dtype);
-  std::memcpy(element, &bits, size_of(dtype));
-}
+double read_element(const void* element, DType dtype);
+void write_element(void* element, DType dtype, double x);
 
 enum class Strides { contiguous, heads_first, dims_first, reversed, gaps, one_token, unaligned };
 
@@ -127,26 +94,12 @@ class Array {
   }
 
   // In the order of `position`.
-  std::vector<double> values() const {
-    std::vector<double> all;
-    for_each([&](Index, void* element) { all.push_back(read_element(element, tensor_.dtype)); });
-    return all;
-  }
-
-  void fill(const std::function<double(Index)>& value) {
-    for_each([&](Index at, void* element) { write_element(element, tensor_.dtype, value(at)); });
-  }
+  std::vector<double> values() const;
+  void fill(const std::function<double(Index)>& value);
 
  private:
-  void for_each(const std::function<void(Index, void*)>& visit) const {
-    const auto element_size = static_cast<std::int64_t>(size_of(tensor_.dtype));
-    for (std::int64_t position = 0; position < tensor_.elements(); ++position) {
-      const Index at = index(position);
-      std::int64_t offset = 0;
-      for (int axis = 0; axis < 4; ++axis) offset += at[axis] * tensor_.strides[axis];
-      visit(at, static_cast<char*>(tensor_.data) + offset * element_size);
-    }
-  }
+  std::int64_t stride_in_bytes(int axis) const;
+  void for_each_row(const std::function<void(Index, char*)>& visit) const;
 
   Index shape_;
   Tensor tensor_;

@@ -124,7 +124,7 @@ TEST_P(Cpu, SkipsOnlyWeightsBelowTheThreshold) {
   e.k.fill([](Index at) { return -(at[1] / 128); });
   e.v.fill([](Index at) { return at[1] / 128 == at[3]; });
   e.run();
-  const auto found = e.out.values(), exact = Oracle(e).expected().out.values;
+  const auto found = e.out.values(), exact = expected_of(e).out.values;
   double largest_dropped = 0;
   for (std::size_t i = 0; i < found.size(); ++i) {
     if (found[i] == 0) largest_dropped = std::max(largest_dropped, exact[i] / 128);

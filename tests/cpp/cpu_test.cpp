@@ -151,7 +151,8 @@ TEST_P(Cpu, RoundsEveryValueAndEveryTie) {
   }
 }
 
-TEST_P(Cpu, ThreadsChangeNoBit) {
+// Every instruction set deals work to threads by the same code.
+TEST(CpuBackend, ThreadsChangeNoBit) {
   for (const Mask& mask : {Mask(), causal(), window(200, 50) | prefix(10)}) {
     const Case c{.queries = 900, .keys = 900, .head_dim = 8, .value_dim = 8, .mask = mask};
     Experiment alone(c);

@@ -288,7 +288,7 @@ TEST(TunedCall, AWorkspaceSizedBeforeTheTuningStillServes) {
   store({tuning_key(problem, Pass::forward), {128, 64}});
   ASSERT_GT(forward_workspace_bytes(problem, outputs), before);
   forward(problem, outputs, Workspace(before).resources(1));
-  expect_close("out", e.out, Oracle(e).expected().out, tolerance_of(e.c));
+  expect_close("out", e.out, expected_of(e).out, tolerance_of(e.c));
 }
 
 }  // namespace

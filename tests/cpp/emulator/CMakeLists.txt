@@ -55,12 +55,11 @@ set_source_files_properties(tests/main.cpp PROPERTIES
 
 file(GLOB emulated_tests CONFIGURE_DEPENDS tests/*_test.cpp)
 add_executable(tilewise_emulated_tests tests/main.cpp ${emulated_tests})
-target_include_directories(tilewise_emulated_tests PRIVATE ..)
 target_compile_definitions(tilewise_emulated_tests PRIVATE TILEWISE_SANITIZE=$<BOOL:${TILEWISE_SANITIZE}>)
 # No symbol of the stand-ins is linked to. As RPATH and not RUNPATH, this folder also precedes LD_LIBRARY_PATH.
 target_link_options(tilewise_emulated_tests PRIVATE LINKER:--no-as-needed LINKER:--disable-new-dtags)
 target_link_libraries(tilewise_emulated_tests PRIVATE
-  tilewise tilewise_emulator tilewise_stand_in_driver tilewise_stand_in_nvrtc GTest::gmock)
+  tilewise_test_support tilewise_emulator tilewise_stand_in_driver tilewise_stand_in_nvrtc)
 gtest_discover_tests(tilewise_emulated_tests NO_PRETTY_VALUES)
 
 add_subdirectory(probe)
