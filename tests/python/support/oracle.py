@@ -23,7 +23,8 @@ def _by_kv_head(run, inputs: Inputs, visible, scale, dtype):
     wide = torch.promote_types(dtype, torch.float32)
     (batch, queries, heads, dim), (_, keys, kv_heads, _) = inputs.q.shape, inputs.k.shape
     scale = dim**-0.5 if scale is None else scale
-    visible = torch.ones((), dtype=torch.bool, device=inputs.q.device) if visible is None else visible
+    is_masked = visible is not None
+    visible = visible if is_masked else torch.ones((), dtype=torch.bool, device=inputs.q.device)
     visible = visible.expand(batch, heads, queries, keys)
 
     def rounded(x):
@@ -35,10 +36,10 @@ def _by_kv_head(run, inputs: Inputs, visible, scale, dtype):
 
         def attend(q, k, v):
             scores = rounded(rounded(torch.einsum("bihd,bjd->bhij", rounded(q), rounded(k[:, :, 0]))) * scale)
-            scores = scores.masked_fill(~visible[:, group], -math.inf).masked_fill(blind, 0)
-            weights = rounded(scores.softmax(-1)).masked_fill(blind, 0)
-            out = rounded(torch.einsum("bhij,bjd->bihd", weights, rounded(v[:, :, 0])))
-            return out, scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
+            if is_masked:
+                scores = scores.where(visible[:, group], torch.where(blind, 0, -math.inf).to(wide))
+            out = rounded(torch.einsum("bhij,bjd->bihd", rounded(scores.softmax(-1)), rounded(v[:, :, 0])))
+            return out.masked_fill(blind.transpose(1, 2), 0), scores.logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
 
         def part(x, axis, which):
             return None if x is None else x[(slice(None),) * axis + (which,)].to(wide)
