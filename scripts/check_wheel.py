@@ -8,16 +8,22 @@ import sysconfig
 import tempfile
 import venv
 import zipfile
+from importlib import metadata
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 # A second libgomp would not share PyTorch's threads, and headers and static libraries are for C++ users.
 ALLOWED = r"tilewise/(.+\.pyi?|py\.typed|_core\.[^/]+\.so)|tilewise-[^/]+\.dist-info/.+"
 REQUIRED = ("tilewise/py.typed", "tilewise/_core.pyi", ".dist-info/licenses/LICENSE")
 
 PROGRAM = """
+import subprocess
 import sys
 import torch
 import tilewise as tw
+import tilewise.distributed
+from tilewise.compat import flash_attn, flash_dmattn, flash_sparse_attn, flashmask, sdpa
 
 without_cuda, *tests = sys.argv[1:]
 assert tw.__file__.startswith(sys.prefix), f"{tw.__file__} is not the wheel's"
@@ -35,6 +41,7 @@ if tests:
     import pytest
 
     sys.exit(pytest.main(["--quiet", "-m", "not gpu", "-p", "no:cacheprovider", *tests]))
+subprocess.run([sys.executable, "-I", "-m", "tilewise", "info"], check=True)
 """
 
 
@@ -47,14 +54,32 @@ def check_contents(wheel: Path) -> None:
         sys.exit(f"{wheel} lacks {', '.join(missing)}")
 
 
-def install(wheel: Path, environment: Path) -> Path:
-    """Returns the new environment's Python. It borrows PyTorch from this one, to spare a download of gigabytes."""
+def install(wheel: Path, environment: Path, extras: set[str]) -> Path:
+    """Returns the new environment's Python. What the wheel requires is linked from this one, to spare gigabytes."""
     venv.create(environment, symlinks=True)
     python = environment / "bin" / "python"
     subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps", wheel], check=True)
-    packages = sysconfig.get_path("purelib", vars={"base": str(environment)})
-    Path(packages, "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    packages = Path(sysconfig.get_path("purelib", vars={"base": str(environment)}))
+    (own,) = metadata.distributions(path=[str(packages)])
+    for required in requirements_of(own, extras):
+        for name in {file.parts[0] for file in required.files or ()} - {"..", "__pycache__"}:
+            if not (packages / name).exists():  # NVIDIA's wheels share one folder
+                (packages / name).symlink_to(str(required.locate_file(name)))
     return python
+
+
+def requirements_of(root: metadata.Distribution, extras: set[str]) -> list[metadata.Distribution]:
+    """Direct and indirect ones, as they are installed here."""
+    found, waiting, seen = {root.name: root}, {(root.name, extra) for extra in ("", *extras)}, set()
+    while waiting:
+        name, extra = waiting.pop()
+        seen.add((name, extra))
+        for wanted in map(Requirement, found[name].requires or ()):
+            if wanted.marker is None or wanted.marker.evaluate({"extra": extra}):
+                if wanted.name not in found:
+                    found[wanted.name] = metadata.distribution(wanted.name)
+                waiting |= {(wanted.name, extra) for extra in ("", *wanted.extras)} - seen
+    return [distribution for distribution in found.values() if distribution is not root]
 
 
 def main() -> int:
@@ -65,7 +90,7 @@ def main() -> int:
     flags = parser.parse_args()
     check_contents(flags.wheel)
     with tempfile.TemporaryDirectory() as folder:
-        python = install(flags.wheel, Path(folder))
+        python = install(flags.wheel, Path(folder), {"test"} if flags.tests else set())
         arguments = [str(flags.without_cuda), *(str(path.resolve()) for path in flags.tests)]
         return subprocess.run([python, "-I", "-c", PROGRAM, *arguments], cwd=folder).returncode
 
