@@ -1,10 +1,12 @@
 """The benchmark of a whole model, at a tiny size."""
 
 import pytest
+from torch._inductor import config
 
 import tilewise as tw
+from tilewise.bench import model
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 
 TINY = "--suite model --device cpu --dtype fp32 --seq-len 300 --n-heads 2 --n-heads-kv 1 --d-head 16"
 
@@ -27,6 +29,16 @@ def test_it_notices_documents_that_leak(bench, monkeypatch):
     status, (row,) = bench("--only tilewise")
     assert (status, row.status) == (1, "failed")
     assert row.note.startswith("WrongResultError")
+
+
+def test_flex_starts_afresh_and_only_its_first_mask_has_other_settings(bench, monkeypatch):
+    masks, seen = transformers.AttentionMaskInterface._global_mapping, []
+    eager = masks["eager"]
+    monkeypatch.setitem(model.IMPLEMENTATIONS, "flex", "eager")  # FlexAttention cannot train on a CPU
+    monkeypatch.setitem(masks, "eager", lambda **x: seen.append(config.triton.persistent_reductions) or eager(**x))
+    monkeypatch.setattr("torch.compiler.reset", lambda: seen.append("reset"))
+    _, (row,) = bench("--only flex")
+    assert (row.status, seen) == ("ok", ["reset", False, True, True, True])
 
 
 @pytest.mark.parametrize("flag", ["--term alibi", "--mask causal", "--mode fwd", "--only cudnn"])

@@ -40,6 +40,8 @@ def _rows(cases: Sequence[Case], job: Job) -> Iterator[Row]:
     checks: dict[str, dict[str, float]] = {}
     for name in job.providers(case):
         try:
+            if name == "flex":
+                _compile_block_mask(model, batch)
             step = partial(_step, model, batch, IMPLEMENTATIONS[name])
             checks[name], steps[name] = _check(step(), expected), step
         except Exception as error:  # a peer may fail in any way, and the others still deserve their turn
@@ -103,6 +105,21 @@ def _step(model: Any, batch: dict[str, Tensor], implementation: str) -> Outputs:
         return {"loss": loss.detach(), "gradient": model.model.layers[0].self_attn.q_proj.weight.grad}
     finally:
         model.zero_grad()
+
+
+def _compile_block_mask(model: Any, batch: dict[str, Tensor]) -> None:
+    """Inductor would unroll the mask's four sorts into kernels that take minutes to compile, at 16,384 tokens.
+
+    Without persistent reductions it calls PyTorch's sort, and later steps reuse that code. FlexAttention's forward
+    kernel does not depend on the setting, and its backward pass is compiled later, without it.
+    """
+    from torch._inductor import config  # late, because it takes a second
+
+    # After a suite that gave FlexAttention other lengths, Dynamo would compile it for dynamic ones.
+    torch.compiler.reset()
+    model.config._attn_implementation = IMPLEMENTATIONS["flex"]
+    with config.patch({"triton.persistent_reductions": False}):
+        model(**batch, use_cache=False)
 
 
 def _check(found: Outputs, expected: Outputs) -> dict[str, float]:
