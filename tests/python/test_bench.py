@@ -188,6 +188,14 @@ def test_each_case_is_compiled_ahead_with_its_own_kernels(monkeypatch):
     assert seen == dict.fromkeys(suites[0].cases, "sm80") | dict.fromkeys(suites[1].cases)
 
 
+def test_a_large_host_does_not_compile_every_case_at_once(monkeypatch, capsys):
+    monkeypatch.setattr(os, "cpu_count", lambda: 224)
+    monkeypatch.setattr(precompile, "_run_tilewise", lambda case, modes: None)
+    suite = SUITES["dense"]
+    precompile.precompile([Job(suite.cases, suite.modes, suite.only, suite.partner)])
+    assert "in 16 workers" in capsys.readouterr().out
+
+
 def test_tile_rates_are_relative_to_the_partner(bench, monkeypatch):
     fake_times(monkeypatch, speed, 2.0, 1.0)
     _, (short, long) = bench(f"--suite long {SMALL} --mode fwd --mask full --seq-len 1024")

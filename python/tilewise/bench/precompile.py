@@ -23,6 +23,8 @@ from tilewise.bench.verdicts import reason
 # Longer cases use the same kernels, and would not all fit in memory at once.
 _LONGEST = 65536
 _MOST_CACHED_TOKENS = 1 << 17
+# Each holds gigabytes of the GPU's memory, however many cores the host has.
+_MOST_WORKERS = 16
 
 
 def precompile(jobs: Sequence[Job]) -> None:
@@ -53,7 +55,7 @@ def _modes_by_case(jobs: Sequence[Job], provider: str) -> dict[Case, set[str]]:
 def _compile(
     provider: str, run: Callable[[Case, set[str]], None], pool: Callable[[int], Executor], work: Mapping[Case, set[str]]
 ) -> None:
-    workers = min(len(work), os.cpu_count() or 1)
+    workers = min(len(work), os.cpu_count() or 1, _MOST_WORKERS)
     if workers < 2:
         return
     start = time.perf_counter()
