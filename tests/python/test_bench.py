@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -174,6 +175,15 @@ def test_gpu_check_runs_every_gpu_suite():
     script = (Path(__file__).resolve().parents[2] / "scripts" / "gpu-check").read_text()
     listed = re.search(r"^suites=\((.*?)\)", script, re.MULTILINE | re.DOTALL)[1].split()
     assert sorted(listed) == sorted(name for name, suite in SUITES.items() if suite.cases[0].device == "cuda")
+
+
+@pytest.mark.parametrize(("given", "seconds"), [("", 900), ("70", 70)])
+def test_gpu_check_allows_time_for_each_suite(tmp_path, given, seconds):
+    (tmp_path / "timeout").symlink_to(shutil.which("echo"))
+    script = Path(__file__).resolve().parents[2] / "scripts" / "gpu-check"
+    variables = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "STEP_TIMEOUT": given}
+    output = subprocess.check_output([script, "dense", "masks", "model"], env=variables, text=True)
+    assert re.search(f" {seconds} python3 -m tilewise.bench .* --suite dense masks model\n", output)
 
 
 def test_each_case_is_compiled_ahead_with_its_own_kernels(monkeypatch):
