@@ -491,6 +491,25 @@ def test_what_is_refused(two):
     two.run(on_rank_refusals)
 
 
+def on_rank_destroy_the_group():
+    x = torch.randn(1, 128, 1, 16, requires_grad=True)
+    group = dist.new_group()
+    partition = Partition(tw.causal(), 256, group=group)
+    out = attention(x, x, x, partition)
+    dist.barrier()
+    dist.destroy_process_group(group)
+    group = weakref.ref(group)
+    assert group() is None
+    for call in (out.sum().backward, lambda: attention(x, x, x, partition), lambda: partition.unshard(x)):
+        with pytest.raises(ValueError, match="process group was destroyed"):
+            call()
+
+
+def test_a_partition_lets_its_group_be_destroyed(two):
+    """Otherwise gloo's threads run until Python exits, and now and then abort it."""
+    two.run(on_rank_destroy_the_group)
+
+
 def test_without_a_process_group():
     with pytest.raises(ValueError, match="init_process_group"):
         Partition(tw.causal(), 512)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
@@ -26,9 +26,11 @@ class Peers:
     def __init__(self, group: object) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise ValueError("there is no process group; expected torch.distributed.init_process_group() first")
-        self._group = dist.group.WORLD if group is None else group
-        if not isinstance(self._group, dist.ProcessGroup):
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
             raise wrong_type("group", group, "a process group that this rank belongs to, or None")
+        # A group that outlives destroy_process_group() keeps gloo's threads, and those can abort Python as it exits.
+        self._weak_group = ref(group)
         self.rank: int = dist.get_rank(self._group)
         self.count: int = dist.get_world_size(self._group)
         backends = dict(entry.split(":") for entry in dist.get_backend_config(self._group).split(","))
@@ -38,6 +40,12 @@ class Peers:
             self.gpu = self._group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
         if not (self.gpu or self._has_cpu):
             raise UnsupportedError(f"group has the back ends {backends}; expected NCCL, or one for the CPU")
+
+    @property
+    def _group(self) -> dist.ProcessGroup:
+        if (group := self._weak_group()) is None:
+            raise ValueError("the partition's process group was destroyed; expected a Partition of a live group")
+        return group
 
     @property
     def agreements(self) -> int:
