@@ -19,12 +19,11 @@ struct GradientSums : Fragment<Variant::kSumsDk ? kDim : kValueDim> {
     for_each([&](float& x, int half, int column) { x += more.at(half, column); });
   }
 
-  template <class Store>
-  TILEWISE_INLINE void end(const BackwardParams& params, int share, RowSpan rows, Store store) {
+  TILEWISE_INLINE void store(const BackwardParams& params, int share, RowSpan rows) {
     const bool is_dk = Variant::kSumsDk && share < kSharesPerResult;
     if (is_dk) scale_rows({params.scale.value, params.scale.value});
     if (kTerms.dropout && !is_dk) scale_rows({params.terms.kept_factor, params.terms.kept_factor});
-    store(pack<Element>(*this), is_dk ? params.dk : params.dv, rows);
+    store_rows(pack<Element>(*this), is_dk ? params.dk : params.dv, rows);
   }
 };
 
