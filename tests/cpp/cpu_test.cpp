@@ -151,8 +151,7 @@ TEST_P(Cpu, RoundsEveryValueAndEveryTie) {
   }
 }
 
-// Every instruction set deals work to threads by the same code.
-TEST(CpuBackend, ThreadsChangeNoBit) {
+TEST_P(Cpu, ThreadsChangeNoBit) {
   for (const Mask& mask : {Mask(), causal(), window(200, 50) | prefix(10)}) {
     const Case c{.queries = 900, .keys = 900, .head_dim = 8, .value_dim = 8, .mask = mask};
     Experiment alone(c);
