@@ -78,6 +78,7 @@ std::vector<Build> hopper_builds() {
       {"sink_window_64", causal() & (window(100) | prefix(4)), 64},
       {"documents", causal() & some_documents()},
       {"documents_64_fp16", causal() & some_documents(), 64, DType::float16},
+      {"documents_and_ranges_64", causal() & some_documents() & some_ranges(), 64},
       {"ranges_and_blocks", some_ranges() & some_blocks()},
       {"prefix_or_not_blocks_64", prefix(integers({1})) | ~some_blocks(), 64},
       {.name = "causal_deterministic", .mask = causal(), .deterministic = true},

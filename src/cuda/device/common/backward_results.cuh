@@ -19,11 +19,12 @@ struct GradientSums : Fragment<Variant::kSumsDk ? kDim : kValueDim> {
     for_each([&](float& x, int half, int column) { x += more.at(half, column); });
   }
 
-  TILEWISE_INLINE void store(const BackwardParams& params, int share, RowSpan rows) {
+  template <class Store>
+  TILEWISE_INLINE void end(const BackwardParams& params, int share, RowSpan rows, Store store) {
     const bool is_dk = Variant::kSumsDk && share < kSharesPerResult;
     if (is_dk) scale_rows({params.scale.value, params.scale.value});
     if (kTerms.dropout && !is_dk) scale_rows({params.terms.kept_factor, params.terms.kept_factor});
-    store_rows(pack<Element>(*this), is_dk ? params.dk : params.dv, rows);
+    store(pack<Element>(*this), is_dk ? params.dk : params.dv, rows);
   }
 };
 

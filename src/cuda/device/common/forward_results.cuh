@@ -18,8 +18,9 @@ struct OutputSums {
         [&](float& x, int half, int column) { x = x * factor[half] + more.out.at(half, column) * more_factor[half]; });
   }
 
-  TILEWISE_INLINE void store(const ForwardParams& params, int /*share*/, RowSpan rows) {
-    end_rows(params, softmax, out, each_row_of(rows));
+  template <class Store>
+  TILEWISE_INLINE void end(const ForwardParams& params, int /*share*/, RowSpan rows, Store store) {
+    end_rows(params, softmax, out, each_row_of(rows), 0, [&](const auto& packed) { store(packed, params.out, rows); });
   }
 };
 

@@ -17,12 +17,12 @@ TILEWISE_INLINE WarpImage<Sums>& share_of_part(const WorkList& work, int part, i
 }
 
 // Where a main loop ends a share. `part` may be WorkList::kWhole.
-template <class Params, class Sums>
-TILEWISE_INLINE void end_share(const Params& params, Sums& sums, int part, int share, RowSpan rows) {
+template <class Params, class Sums, class Store = DirectStore>
+TILEWISE_INLINE void end_share(const Params& params, Sums& sums, int part, int share, RowSpan rows, Store store = {}) {
   if (part != WorkList::kWhole) {
     share_of_part<Sums>(params.work, part, share).store(sums);
   } else if (!rows.is_empty()) {
-    sums.store(params, share, rows);
+    sums.end(params, share, rows, store);
   }
 }
 
@@ -39,7 +39,7 @@ TILEWISE_INLINE void join_parts(const Params& params) {
 
   Sums sums = share_of_part<Sums>(params.work, item.part, share).load();
   for (u32 i = 1; i < item.parts; ++i) sums.add(params, share_of_part<Sums>(params.work, item.part + i, share));
-  sums.store(params, share, rows);
+  sums.end(params, share, rows, DirectStore{});
 }
 
 }  // namespace tilewise::cuda

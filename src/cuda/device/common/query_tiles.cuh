@@ -120,7 +120,7 @@ extern "C" __global__ __launch_bounds__(kHelperThreads) void finish_dq(const __g
     Fragment<kColumns> dq = dq_sums(params)[tile].load<kColumns>(corner);
     if (!has_terms()) dq = {};
     dq.scale_rows({params.scale.value, params.scale.value});
-    store_rows(pack<Element>(dq), params.dq, rows, corner.column);
+    store_each_row(pack<Element>(dq), params.dq, each_row_of(rows), corner.column);
   }
 }
 

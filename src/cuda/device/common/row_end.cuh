@@ -54,10 +54,10 @@ TILEWISE_INLINE void store_pair(const Rows& out, RowSpan at, int column, float l
 }
 
 // Ends a warp's rows, of which it has the columns from `first_column` on. The lane's row `half` is the first of
-// row_of(half).
-template <int Columns, class RowOf>
+// row_of(half). Rows of 16-bit values go to store(packed).
+template <int Columns, class RowOf, class Store>
 TILEWISE_INLINE void end_rows(const ForwardParams& params, const Softmax& softmax, Fragment<Columns>& out, RowOf row_of,
-                              int first_column = 0) {
+                              int first_column, Store store) {
   float factors[2];
   TILEWISE_UNROLL
   for (int half = 0; half < 2; ++half) {
@@ -65,9 +65,9 @@ TILEWISE_INLINE void end_rows(const ForwardParams& params, const Softmax& softma
   }
   out.scale_rows(factors);
   if constexpr (kOutType == FloatType::bfloat16) {
-    store_each_row(pack<BFloat16>(out), params.out, row_of, first_column);
+    store(pack<BFloat16>(out));
   } else if constexpr (kOutType == FloatType::float16) {
-    store_each_row(pack<Float16>(out), params.out, row_of, first_column);
+    store(pack<Float16>(out));
   } else {
     TILEWISE_UNROLL
     for (int half = 0; half < 2; ++half) {

@@ -34,6 +34,14 @@ TILEWISE_INLINE void load_matrices(u32* to, u32 row_address) {
   }
 }
 
+// The reverse, from Hopper on.
+TILEWISE_INLINE void store_matrices(u32 row_address, const u32* from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(row_address), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
 // Starts copying 16 aligned bytes from global memory. Unless they `exist`, it writes zeros and reads nothing.
 TILEWISE_INLINE void start_copy(u32 to, const void* from, bool exist) {
   asm volatile(

@@ -93,7 +93,7 @@ TILEWISE_INLINE void add_visit(GradientSums (&sums)[kFragments], QuerySums& quer
       if constexpr (kTerms.softcap) slot.scores[1].store(cap_slopes, row(i));
     });
     if (uniform(slot.terms.has_pivots)) for_each_fragment([&](int i) { subtract_pivots(scores[i], find_pivots()); });
-    for_each_fragment([&](int i) { scores_to_weights(scores[i], slot.terms, params.scale); });
+    for_each_fragment([&](int i) { scores_to_weights(scores[i], slot.terms.offset, params.scale); });
     if (partial) for_each_fragment([&](int i) { role.bitmap(slot).hide(scores[i], i * kWarpRows, 0); });
     if constexpr (kTerms.skips) {
       bool matters = false;

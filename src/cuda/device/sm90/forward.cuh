@@ -9,6 +9,7 @@
 #include "cuda/device/sm90/bias_slots.cuh"
 #include "cuda/device/sm90/pages.cuh"
 #include "cuda/device/sm90/products.cuh"
+#include "cuda/device/sm90/row_store.cuh"
 #include "cuda/device/sm90/visit_stream.cuh"
 #include "cuda/device/steps/scores.cuh"
 #include "cuda/device/steps/skipping.cuh"
@@ -231,7 +232,7 @@ class ComputingWarp {
   TILEWISE_INLINE void end_strip(const Softmax& softmax, u32 turn) {
     out_.scale_rows({Weights::kUnit, Weights::kUnit});
     OutputSums sums{softmax, out_};
-    end_share(params_, sums, part_, warp_, rows_);
+    end_share(params_, sums, part_, warp_, rows_, RowStore(shared_, warp_));
     const Visit visit = shared_.visits.visit(turn, params_.tiles);
     rows_ = rows_from(visit.slice, kQueryTiling, visit.query + first_row_, visit.slice.head);
     part_ = visit.part;

@@ -62,14 +62,10 @@ class alignas(1024) Tile {
   TILEWISE_INLINE void store(const PackedFragment<Width>& rows, int first_row) {
     static_assert(kPanelWidth == kPanelColumns);
     const int lane = lane_index();
+    const u32 first = shared_address(&vectors_[0][first_row + lane % 16][lane / 16 ^ lane % 8]);
     TILEWISE_UNROLL
     for (int i = 0; i < Width / 16; ++i) {
-      const uint4& to = vectors_[i / 4][first_row + lane % 16][(i % 4 * 2 + lane / 16) ^ lane % 8];
-      const u32* const from = rows.value + 4 * i;
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                   :
-                   : "r"(shared_address(&to)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
-                   : "memory");
+      store_matrices((first ^ i % 4 * 2 * sizeof(uint4)) + i / 4 * kPanelBytes, rows.value + 4 * i);
     }
   }
 

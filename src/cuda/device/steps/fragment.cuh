@@ -127,9 +127,12 @@ TILEWISE_INLINE auto each_row_of(RowSpan at) {
   return [=](int half) { return RowSpan{at.batch, at.head, at.first + lane_row(half), at.end, at.sequence}; };
 }
 
-template <int Columns>
-TILEWISE_INLINE void store_rows(const PackedFragment<Columns>& rows, const Rows& to, RowSpan at, int first_column = 0) {
-  store_each_row(rows, to, each_row_of(at), first_column);
-}
+// Stores such rows straight from the registers.
+struct DirectStore {
+  template <int Columns>
+  TILEWISE_INLINE void operator()(const PackedFragment<Columns>& rows, const Rows& to, RowSpan at) const {
+    store_each_row(rows, to, each_row_of(at), 0);
+  }
+};
 
 }  // namespace tilewise::cuda

@@ -147,11 +147,33 @@ TILEWISE_INLINE bool set_row(RowTermsAndPivots<Queries>& tile, int row, Normaliz
   return is_huge(shift);
 }
 
-// Calls f(value, half, column, term) for a fragment whose columns are queries, each with a term in memory.
-template <int Queries, class F>
-TILEWISE_INLINE void for_each_with(Fragment<Queries>& fragment, const float (&terms)[Queries], F f) {
+// A fragment's columns are queries, each with a term. These are the lane's two among the eight from 8 i on.
+template <int Queries>
+TILEWISE_INLINE float2 pair_of(const float (&terms)[Queries], int i) {
+  return reinterpret_cast<const float2*>(terms + lane_column())[4 * i];
+}
+
+// The same terms, read ahead into registers.
+template <int Queries>
+struct HeldTerms {
+  float2 pairs[Queries / 8];
+
+  TILEWISE_INLINE void read(const float (&terms)[Queries]) {
+    TILEWISE_UNROLL
+    for (int i = 0; i < Queries / 8; ++i) pairs[i] = pair_of(terms, i);
+  }
+};
+
+template <int Queries>
+TILEWISE_INLINE float2 pair_of(const HeldTerms<Queries>& terms, int i) {
+  return terms.pairs[i];
+}
+
+// Calls f(value, half, column, term).
+template <int Queries, class Terms, class F>
+TILEWISE_INLINE void for_each_with(Fragment<Queries>& fragment, const Terms& terms, F f) {
   fragment.for_each([&](float& x, int half, int column) {
-    const float2 pair = reinterpret_cast<const float2*>(terms + lane_column())[column / 2];
+    const float2 pair = pair_of(terms, column / 8);
     f(x, half, column, column % 2 == 0 ? pair.x : pair.y);
   });
 }
@@ -162,10 +184,9 @@ TILEWISE_INLINE void subtract_pivots(Fragment<Queries>& scores, const RowTermsAn
   for_each_with(scores, tile.pivot, [](float& x, int, int, float pivot) { x -= pivot; });
 }
 
-template <int Queries>
-TILEWISE_INLINE void scores_to_weights(Fragment<Queries>& scores, const RowTerms<Queries>& terms, Scale scale) {
-  for_each_with(scores, terms.offset,
-                [&](float& x, int, int, float offset) { x = fast_exp2(x * scale.log2 - offset); });
+template <int Queries, class Offsets>
+TILEWISE_INLINE void scores_to_weights(Fragment<Queries>& scores, const Offsets& offsets, Scale scale) {
+  for_each_with(scores, offsets, [&](float& x, int, int, float offset) { x = fast_exp2(x * scale.log2 - offset); });
 }
 
 // Turns the gradient of the weights into that of the logits.

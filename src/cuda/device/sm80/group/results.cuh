@@ -19,7 +19,8 @@ TILEWISE_INLINE void store_results(const GroupView& view, const Softmax& softmax
   const auto span = [&](int half) {
     return span_of(view.tile, view.first_row + lane_row(half), view.params.list.group);
   };
-  end_rows(view.params, softmax, out, span, first_value);
+  end_rows(view.params, softmax, out, span, first_value,
+           [&](const auto& packed) { store_each_row(packed, view.params.out, span, first_value); });
 }
 
 TILEWISE_INLINE void store_part(const GroupView& view, int part, const Softmax& softmax, Fragment<kOwnValues>& out,
