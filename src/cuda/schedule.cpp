@@ -49,6 +49,17 @@ int parts_to_fill(i64 strips, i64 visits, int blocks) {
   return best;
 }
 
+// Neighbouring strips share Q, dO and dQ in L2 only while they stay close, and with each head of a group they drift
+// further apart. Parts take fp32 sums of dK and dV: half as much memory as those of dQ, or under 8,192 queries as much.
+int parts_for_heads(const Workload& workload, const Sweep& sweep) {
+  constexpr int kMostChannels = 512, kLeastLength = 2048;
+  const Shape& shape = workload.shape;
+  const int channels = shape.group() * sweep.head_dim;
+  const bool is_long = !workload.packed && min(workload.band_width, shape.queries) >= kLeastLength;
+  if (!sweep.is_hopper() || !sweep.sums_dk || !sweep.sums_dv || channels <= kMostChannels || !is_long) return 1;
+  return ceil_div(channels, shape.queries < 8192 ? kMostChannels / 2 : kMostChannels);
+}
+
 void choose_splits(const Workload& workload, const Sweep& sweep, const mask::TileMap& tiles, int blocks,
                    WorkList& work) {
   // The shapes decide the split, and with it the rounding.
@@ -63,8 +74,11 @@ void choose_splits(const Workload& workload, const Sweep& sweep, const mask::Til
 
   if (const int parts = workload.config.splits; parts > 0) {
     work.first_parts = work.later_parts = min(parts, most_tuned_parts(work.size(), blocks));
-  } else if (std::cmp_less(work.size(), blocks)) {
-    work.first_parts = work.later_parts = parts_to_fill(work.size(), most_visits, blocks);
+  } else {
+    const int to_fill = std::cmp_less(work.size(), blocks) ? parts_to_fill(work.size(), most_visits, blocks) : 1;
+    const int for_heads = parts_for_heads(workload, sweep);
+    work.splits_heads = for_heads > 1 && for_heads >= to_fill;
+    work.first_parts = work.later_parts = max(to_fill, for_heads);
   }
   if (workload.band_width == 0) {
     // A sink or a global token makes one strip far longer than the rest, and with few owners it would outlast them all.
@@ -74,6 +88,19 @@ void choose_splits(const Workload& workload, const Sweep& sweep, const mask::Til
     work.first_parts =
         max(work.first_parts, static_cast<u32>(min<i64>(for_outliers / work.owners, most_visits / kLeastVisits)));
   }
+}
+
+// Of each owner.
+u32 leading_places(const Workload& workload, const Sweep& sweep, const WorkList& work) {
+  const u32 outlier = work.first_parts > 1 ? work.first_parts : 0;
+  if (sweep.ordered) return outlier;
+  // Equal strips stay in step, and would all wait for each tile's first term of dQ (sm90/dq_writer.cuh). One that goes
+  // ahead stores them all. It has nobody to share its loads with, which short strips do not repay.
+  constexpr i64 kLeastVisits = 96;
+  const bool stay_in_step = sweep.is_hopper() && sweep.sums_dk && sweep.sums_dv && workload.unmasked &&
+                            !workload.packed &&
+                            i64{work.group} * ceil_div(workload.shape.queries, sweep.tile.queries) >= kLeastVisits;
+  return max(max(outlier, work.strips / 64), stay_in_step ? min(work.strips, 1U) : 0U);
 }
 
 // Where sequences with few queries have a sweep of their own, the order starts with the strips of the others.
@@ -126,10 +153,11 @@ WorkList work_list(const Workload& workload, const Sweep& sweep, const mask::Til
   const u32 blocks = machine.multiprocessors * sweep.resident_blocks;
   choose_splits(workload, sweep, tiles, static_cast<int>(blocks), work);
   // An ordered pass works the list from its end, so this would not be its last.
-  if (!sweep.ordered && work.size() > 0)
-    work.last_cohort = clamp(ceil_div(blocks, work.places()), work.cohort, work.owners);
-  const u32 outlier = work.first_parts > 1 ? work.first_parts : 0;
-  work.lead = sweep.ordered ? outlier : max(outlier, work.strips / 64);
+  if (!sweep.ordered && work.size() > 0) {
+    const u32 running_together = work.splits_heads ? work.strips : work.places();
+    work.last_cohort = clamp(ceil_div(blocks, running_together), work.cohort, work.owners);
+  }
+  work.lead = leading_places(workload, sweep, work);
   return work;
 }
 

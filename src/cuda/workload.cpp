@@ -7,11 +7,16 @@
 namespace tilewise::cuda {
 namespace {
 
-int band_width_of(const Problem& problem) {
+// The mask, if it is one band.
+const Mask::Window* band_of(const Problem& problem) {
   const auto& terms = problem.mask().terms();
-  const auto* band = terms.size() == 1 ? std::get_if<Mask::Window>(&terms.front()) : nullptr;
   // A gate's threshold drops blocks, which the tiles for wide bands would straddle.
-  if (band == nullptr || mask::has_gate_test(problem)) return 0;
+  const bool has_more = terms.size() != 1 || mask::has_gate_test(problem) || problem.layout().indices;
+  return has_more ? nullptr : std::get_if<Mask::Window>(&terms.front());
+}
+
+int band_width_of(const Problem& problem, const Mask::Window* band) {
+  if (band == nullptr) return 0;
   const int keys = problem.shape().keys;
   const auto reach = [&](std::optional<std::int64_t> side) { return clamp<i64>(side.value_or(keys), 0, keys); };
   return static_cast<int>(min<i64>(reach(band->left) + reach(band->right) + 1, keys));
@@ -78,13 +83,15 @@ Workload Workload::of(const Problem& problem, Pass pass, Family family, const Gr
   const int page_size = layout.is_paged() ? max(1, static_cast<int>(problem.k().shape[1])) : 0;
   const bool indexed = layout.indices && pass == Pass::forward;
   if (family == Family::sm90 && layout.cache && !suits_tma(problem, page_size)) family = Family::sm80;
+  const Mask::Window* const band = band_of(problem);
   return {.shape = problem.shape(),
           .pass = pass,
           .family = family,
           .deterministic = problem.deterministic(),
-          .band_width = layout.indices ? 0 : band_width_of(problem),
+          .band_width = band_width_of(problem, band),
           .packed = layout.cu_seqlens_q() != nullptr,
           .terms = Terms::of(problem, gradients),
+          .unmasked = band != nullptr && !band->left && !band->right,
           .sequences = layout.sequences(problem.shape()),
           .cached = layout.cache.has_value(),
           .page_size = page_size,

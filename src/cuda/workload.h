@@ -34,6 +34,7 @@ struct Workload {
   bool packed = false;
   Terms terms;
 
+  bool unmasked = false;
   int sequences = 0;  // packed ones
   bool cached = false;
   int page_size = 0;                                // 0 without a page table

@@ -23,6 +23,14 @@ WorkList work_of(const Workload& workload) {
   return work_list(workload, sweep, plan.tiles, kWholeH100);
 }
 
+Workload unmasked(Shape shape, bool deterministic = false) {
+  return {.shape = shape,
+          .pass = Pass::backward,
+          .deterministic = deterministic,
+          .band_width = shape.keys,
+          .unmasked = true};
+}
+
 void expect_each_strip_once_in_rising_rank(const Workload& workload) {
   const WorkList work = work_of(workload);
   std::map<std::pair<int, int>, std::vector<int>> ranks;
@@ -35,9 +43,13 @@ void expect_each_strip_once_in_rising_rank(const Workload& workload) {
     }
   }
 
-  std::vector<int> expected;
-  for (u32 rank = 0; rank < work.strips; ++rank) {
-    expected.insert(expected.end(), rank == 0 ? work.first_parts : work.later_parts, static_cast<int>(rank));
+  // After the first strip, the ranks rise once for each share of the heads.
+  const u32 rises = work.splits_heads ? work.later_parts : 1;
+  std::vector<int> expected(work.first_parts, 0);
+  for (u32 rise = 0; rise < rises; ++rise) {
+    for (u32 rank = 1; rank < work.strips; ++rank) {
+      expected.insert(expected.end(), work.later_parts / rises, static_cast<int>(rank));
+    }
   }
   const int heads = workload.pass == Pass::forward ? workload.shape.heads : workload.shape.kv_heads;
   ASSERT_EQ(std::ssize(ranks), workload.shape.batch * heads);
@@ -65,6 +77,7 @@ TEST(WorkList, HoldsEveryStripOnceAndEachOwnersInRisingRank) {
           const Shape shape{batch, heads, kv_heads, queries, keys, 128, 128};
           expect_each_strip_once_in_rising_rank({shape, pass, Family::sm90, deterministic});
           expect_each_strip_once_in_rising_rank({shape, pass, Family::sm86, deterministic});
+          expect_each_strip_once_in_rising_rank(unmasked(shape, deterministic));
         }
       }
     }
@@ -89,6 +102,25 @@ TEST(WorkList, FewStripsAreSplitToFillTheGpu) {
     EXPECT_GT(work_of(workload).size(), 100U);
     EXPECT_LE(work_of(workload).size(), 297U);
   }
+}
+
+TEST(WorkList, ALargeGroupIsSplitByHeadsAndPartsWithTheSameHeadsRunTogether) {
+  const WorkList work = work_of(unmasked({8, 32, 4, 4100, 4100, 128, 128}));
+  ASSERT_TRUE(work.splits_heads);
+  ASSERT_EQ(work.later_parts, 4U);
+  const u32 first = work.lead * work.owners;
+  for (u32 index = first; index < first + work.strips - 1; ++index) EXPECT_EQ(work[index].part % 4, 0);
+
+  EXPECT_EQ(work_of(unmasked({8, 32, 8, 4100, 4100, 128, 128})).split_strips(), 0U);
+  EXPECT_EQ(work_of(unmasked({32, 32, 4, 1024, 1024, 128, 128})).split_strips(), 0U);
+}
+
+TEST(WorkList, WithoutAMaskOneLongBackwardStripGoesAhead) {
+  Workload workload = unmasked({8, 32, 8, 4100, 4100, 128, 128});
+  EXPECT_EQ(work_of(workload).lead, 1U);
+  workload.unmasked = false;
+  EXPECT_EQ(work_of(workload).lead, 0U);
+  EXPECT_EQ(work_of(unmasked({32, 16, 16, 1024, 1024, 128, 128})).lead, 0U);
 }
 
 TEST(WorkList, ShortStripsAndDeterministicForwardOnesStayWhole) {

@@ -24,6 +24,7 @@ struct WorkList {
   u32 first_owner;  // a launch may take only some
   u32 batches;      // if not 0, the batch entries of a head are neighbours, and not the heads of a batch entry
   u32 first_parts, later_parts;  // of an owner's first strip, which has the most, and of each other one
+  bool splits_heads;             // whether parts take some heads of the group each, and not some tiles
   u32 cohort;                    // this many owners run together, so that what they stream stays in L2
   u32 last_cohort;  // enough to fill the GPU, or the last owner's longest strips would end long after the rest
   u32 lead;         // each owner's first places precede all cohorts, so that no outlier starts late
@@ -49,7 +50,15 @@ struct WorkList {
       together = is_last ? last_cohort : min(cohort, last_start - start);
       skipped = lead;
     }
-    return item(start + index % together, skipped + index / together);
+    return item(start + index % together, place_after(skipped + index / together));
+  }
+
+  // The place that starts after this many of its owner's. Parts with the same heads stream the same tiles, so beyond
+  // the first strip they run together.
+  TILEWISE_INLINE u32 place_after(u32 others) const {
+    if (!splits_heads || others < first_parts) return others;
+    const u32 later = others - first_parts;
+    return first_place(1 + later % (strips - 1)) + later / (strips - 1);
   }
 
   // The first part of one of all owners' split strips.

@@ -22,7 +22,14 @@ class alignas(16) StripWalk {
   StripWalk() = default;
 
   TILEWISE_INLINE StripWalk(const WorkList& work, WorkList::Item item, mask::PlacedTile strip)
-      : StripWalk(strip, item.part, item.parts, Variant::kBackward ? work.group : 1) {}
+      : StripWalk(strip, item.part, item.parts, Variant::kBackward ? work.group : 1) {
+    if (!Variant::kHopper || !Variant::kBackward || !work.splits_heads) return;
+    const auto heads_before = [&](u32 part) { return static_cast<int>(part * work.group / item.parts); };
+    const u32 own = item.part % item.parts;
+    slice_.head += heads_before(own);
+    heads_left_ = heads_before(own + 1) - heads_before(own);
+    parts_ = 1;
+  }
 
   // It starts past the end of the head before the first.
   TILEWISE_INLINE StripWalk(mask::PlacedTile strip, int part, u32 parts, int heads = 1)
