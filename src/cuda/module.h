@@ -15,6 +15,8 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   bool starts_early = false;  // where the GPU can; see device/ptx/launch.cuh
+
+  Grid early() const { return {blocks, threads, shared_bytes, true}; }
 };
 
 class Module {

@@ -121,10 +121,10 @@ void Launches::run_sweep(const Launch& launch, const Stream& stream, const Modul
   const mask::Leaf* const program = plan_.program.leaves.data();
   params.work = work;
   for (u32& first = params.work.first_owner; first < launch.owners; first += work.owners) {
-    if (sweep.is_hopper() || sweep.ordered) stream.zero(work.drawn, sizeof(*work.drawn));
+    if (sweep.is_hopper() || sweep.ordered) module.launch("reset_draws", Grid{1, kWarp}.early(), &work.drawn);
     if (sweep.is_hopper()) {
       const i64 blocks = min<i64>(work.size(), stream.machine().multiprocessors);
-      module.launch(kernel, {blocks, sweep.threads(), sweep.shared_bytes()}, &params, program, &maps);
+      module.launch(kernel, Grid{blocks, sweep.threads(), sweep.shared_bytes()}.early(), &params, program, &maps);
     } else {
       module.launch(kernel, {work.size(), sweep.threads(), sweep.shared_bytes()}, &params, program);
     }
@@ -140,11 +140,11 @@ void Launches::run_grouped(const Launch& launch, const Module& module, const For
   if (work.blocks == 0) return;
   if (!launch.sweep.deals_itself) {
     const int threads = min(round_up(work.list.strips, kWarp), GroupList::kDealingThreads);
-    module.launch("deal_strips", {.blocks = 1, .threads = threads, .starts_early = true}, &params, program);
+    module.launch("deal_strips", Grid{1, threads}.early(), &params, program);
   }
-  module.launch("attention_forward", {work.blocks, launch.sweep.threads(), work.shared_bytes, true}, &params, program);
-  module.launch("merge_parts",
-                {.blocks = work.merging_blocks, .threads = work.merging_warps * kWarp, .starts_early = true}, &params);
+  module.launch("attention_forward", Grid{work.blocks, launch.sweep.threads(), work.shared_bytes}.early(), &params,
+                program);
+  module.launch("merge_parts", Grid{work.merging_blocks, work.merging_warps * kWarp}.early(), &params);
 }
 
 void Launches::forward(const Stream& stream) const {

@@ -19,14 +19,14 @@ void build_plans(std::span<const mask::Plan> plans, const Stream& stream) {
   const Module module(stream, planning_source(program));
   constexpr i64 kMostTasks = 1 << 20;  // the rest are looped over
   const i64 tasks = max(program.digest_tasks, plans.back().tiles.last_strips_size() / kWarp);
-  module.launch("digest_tensors", warp_per(clamp<i64>(tasks, 1, kMostTasks)), &maps, program.leaves.data());
+  module.launch("digest_tensors", warp_per(clamp<i64>(tasks, 1, kMostTasks)).early(), &maps, program.leaves.data());
   if (const auto& gate = plans.front().gate) {
     module.launch("bound_keys", warp_per(gate->tasks(mask::GateTest::kKeyBlocks)), &*gate);
     module.launch("keep_blocks", warp_per(gate->tasks(mask::GateTest::kQueryBlocks)), &*gate, program.leaves.data());
   }
   if (!plans.front().tiles.stored) return;
-  module.launch("classify_tiles", {maps.stored_strips(), kHelperThreads}, &maps, program.leaves.data());
-  module.launch("order_strips", warp_per(maps.stored_strips()), &maps);
+  module.launch("classify_tiles", Grid{maps.stored_strips(), kHelperThreads}.early(), &maps, program.leaves.data());
+  module.launch("order_strips", warp_per(maps.stored_strips()).early(), &maps);
 }
 
 void launch_listing(const mask::TileLists& lists, mask::TileLists::Step step, const mask::Program& program,

@@ -1,12 +1,15 @@
 // Builds a stored plan in three launches. mask/plan.cpp builds the same ones on the CPU.
 #pragma once
 
+#include "cuda/device/ptx/launch.cuh"
 #include "cuda/device/warp_team.cuh"
 
 namespace tilewise::cuda {
 
 extern "C" __global__ __launch_bounds__(kHelperThreads, 1) void digest_tensors(
     const __grid_constant__ TileMaps maps, const __grid_constant__ Variant::Program program) {
+  let_next_kernel_start();
+  await_previous_kernel();
   const mask::Sequences& sequences = maps.of_pass[0].sequences;
   if (sequences.packed && warp_in_grid() == 0) sequences.find_origins<WarpTeam>();
   const mask::TileMap& backward = maps.of_pass[1];
@@ -22,6 +25,8 @@ extern "C" __global__ __launch_bounds__(kHelperThreads, 1) void digest_tensors(
 extern "C" __global__ __launch_bounds__(kHelperThreads, 1) void classify_tiles(
     const __grid_constant__ TileMaps maps, const __grid_constant__ Variant::Program program) {
   __shared__ bool visited[kHelperThreads], partial[kHelperThreads];
+  let_next_kernel_start();
+  await_previous_kernel();
   i64 stored = blockIdx.x;
   const mask::TileMap& tiles = maps.with_strip(stored);
   const mask::PlacedTile strip = tiles.stored_strip(stored);
@@ -54,6 +59,8 @@ extern "C" __global__ __launch_bounds__(kHelperThreads, 1) void classify_tiles(
 }
 
 extern "C" __global__ __launch_bounds__(kHelperThreads, 1) void order_strips(const __grid_constant__ TileMaps maps) {
+  let_next_kernel_start();
+  await_previous_kernel();
   i64 stored = warp_in_grid();
   if (stored >= maps.stored_strips()) return;
   const mask::TileMap& tiles = maps.with_strip(stored);

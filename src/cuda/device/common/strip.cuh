@@ -1,6 +1,7 @@
 // The variant's tiles, and where a strip of them lies.
 #pragma once
 
+#include "cuda/device/ptx/launch.cuh"
 #include "cuda/device/steps/fragment.cuh"
 
 namespace tilewise::cuda {
@@ -41,6 +42,13 @@ TILEWISE_INLINE mask::TileMap specialize(mask::TileMap tiles) {
 TILEWISE_INLINE mask::Slice with_constants(const mask::TileMap& tiles, mask::Slice slice, int head) {
   slice.head = head;
   return Variant::kPacked || Variant::kCached ? slice : specialize(tiles).sequences.slice(slice.sequence, head);
+}
+
+// Unlike a memset, this lets the main loop start early.
+extern "C" __global__ __launch_bounds__(kWarp) void reset_draws(u32* drawn) {
+  let_next_kernel_start();
+  await_previous_kernel();
+  if (threadIdx.x == 0) *drawn = 0;
 }
 
 // A warp takes the next index of the work list.

@@ -5,7 +5,7 @@
 
 namespace tilewise::cuda {
 
-// Until that one has ended, and its writes are visible. Such a kernel must begin with this.
+// Until that one has ended, and its writes are visible. Such a kernel touches no global memory before.
 TILEWISE_INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -172,6 +172,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attention_backward(con
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x == 0) init_barriers(shared);
   __syncthreads();
+  await_previous_kernel();
 
   if (warp_index() < kWarpgroup / kWarp) {
     wgmma::shrink_registers<kFeedingRegisters>();

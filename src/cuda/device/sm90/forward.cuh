@@ -275,6 +275,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void attention_forward(cons
     fence_for_async_access();
   }
   __syncthreads();
+  await_previous_kernel();
 
   if (warp_index() < kWarpgroup / kWarp) {
     wgmma::shrink_registers<kFeedingRegisters>();
