@@ -113,9 +113,13 @@ constexpr int kFeedingRegisters = kGroups == 3 ? 32 : kIsTight ? 40 : 56;
 // A bias then has the wait for the turn and for Q K^T in which to arrive.
 constexpr bool kFetchesBiasEarly = kFetchesBias && kValueDim / 2 + kKeys * 3 / 4 + HeldBias::kRegisters <= 192;
 
-// A branch that is taken stalls a warp for some 30 cycles. Where products are too short to hide that, the turn is
-// compiled a second time for the usual visit, which has no flags.
-constexpr bool kHasUsualTurn = !kHasTileTerms && (kMultipliesFloat8 || (kDim == 64 && kGroups == 3));
+// Where products are short, a warp's own instructions bound the loop. Most visits move no pivot, which a cheap bound
+// can show without the rows' maxima.
+constexpr bool kBoundsFirst = !kHasTileTerms && !kMultipliesFloat8 && kValueDim <= 128;
+
+// A branch that is taken stalls a warp for some 30 cycles. So there the turn is also compiled a second time for the
+// usual visit, which has no flags. A third copy would outgrow the 32 KB of the instruction cache.
+constexpr bool kHasUsualTurn = kBoundsFirst || (kMultipliesFloat8 && !kHasTileTerms);
 
 class ComputingWarp {
  public:
@@ -160,8 +164,8 @@ class ComputingWarp {
     NegligibleGrowth negligible;
     if (kTerms.skips && !flags.first()) negligible = {softmax_, terms, first_row_};
     VisitFlags next{};
-    const auto look_ahead = [&] {
-      if (!flags.stop()) await_tiles(turn + 1);
+    const auto look_ahead = [&](float after = 0) {
+      if (!flags.stop()) await_tiles(turn + 1, after);
       if constexpr (kLooksAhead || kTerms.skips) next = shared_.visits.flags(turn + 1);
     };
     if constexpr (kLooksAhead) look_ahead();
@@ -177,17 +181,18 @@ class ComputingWarp {
     const float deferred = defers ? descale_ : 1;
     products_to_scores(scores, params_.terms, terms, bias, first_row_);
     if (flags.partial()) shared_.visits.wait_for_bitmap(turn).hide(scores, first_row_, -infinity());
-    const Largest largest = Largest::of(scores);
     const Softmax earlier = softmax_;
-    if (flags.first()) softmax_ = {}, weights_.start_strip();
-    Softmax::Move move = weights_.follow(softmax_, largest, params_.scale, deferred);
-    const bool moved = !kMultipliesFloat8 && any_lane(move.moved);
+    Softmax::Move move = softmax_.stay(params_.scale);
+    if (!kBoundsFirst || flags.first() || any_lane(!softmax_.has_room_for(largest_from_zero(scores), params_.scale))) {
+      if (flags.first()) softmax_ = {}, weights_.start_strip();
+      move = weights_.follow(scores, softmax_, params_.scale, deferred);
+    }
     const bool skips = kTerms.skips && !any_lane(!negligible.covers(move));
     if constexpr (kTerms.skips) shared_.votes[group_][turn].cast(warp_ % 4, skips);
 
     // ptxas hoists the wait for P V to the top of its basic block. Waiting for the next K first starts a new block.
-    const auto finish_values = [&] {
-      if constexpr (!kLooksAhead) look_ahead();
+    const auto finish_values = [&](float after = 0) {
+      if constexpr (!kLooksAhead) look_ahead(after);
       products.finish_values();
     };
     // After the branch, the wait would keep the packing from among the exponentials.
@@ -197,25 +202,26 @@ class ComputingWarp {
       weights_.packed = {};
     } else {
       if (!flags.empty()) counter_.count_kept();
-      weights_.weigh(scores, softmax_, move, params_.scale, deferred);
+      const float halfway = weights_.weigh(scores, softmax_, move, params_.scale, deferred);
       drop_out(scores, params_.terms, terms, first_row_);
       pin(scores);
-      if constexpr (!kTerms.skips) finish_values();
+      // After the bound's branch, ptxas would put off all the exponentials until that block.
+      if constexpr (!kTerms.skips) finish_values(kBoundsFirst ? halfway : 0);
       weights_.take(scores);
     }
 
     // ---- `out` now has all of the visits before this one
     if (flags.first()) {
       end_strip(earlier, turn);
-    } else if (moved) {
+    } else if (move.moved) {
       out_.scale_rows(move.rescale);
     }
     if constexpr (!IsUsual) shared_.visits.release(turn);
     return kLooksAhead || kTerms.skips || flags.stop() ? next : shared_.visits.flags(turn + 1);
   }
 
-  TILEWISE_INLINE void await_tiles(u32 turn) {
-    shared_.k_turns.wait(turn);
+  TILEWISE_INLINE void await_tiles(u32 turn, float after = 0) {
+    shared_.k_turns.wait_after(after, turn);
     if constexpr (kLooksAhead) shared_.v_turns.wait(turn);
   }
 

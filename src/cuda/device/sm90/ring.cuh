@@ -36,6 +36,9 @@ class Turns {
 
   TILEWISE_INLINE void wait(u32 turn) { full_[turn % Stages].wait(parity(turn)); }
 
+  // The same, in a form that ptxas cannot start before it has `sum`, which is never negative.
+  TILEWISE_INLINE void wait_after(float sum, u32 turn) { full_[turn % Stages].wait(parity(turn) ^ (sum < 0)); }
+
   TILEWISE_INLINE void release(u32 turn) { free_[turn % Stages].arrive(); }
 
   // For a slot that only products read. The readers are then counted in warps.

@@ -28,6 +28,9 @@ class VisitStream {
   static constexpr int kPaintings = kDepth * kPaintingBytes + 1024 <= Bytes ? kDepth : 2;
   static constexpr int kSchedulerWarp = 1;
   static constexpr int kPainters = 2;
+  // Of a bitmap. A loop over single words of keys leaves the instruction cache to the computing warps, but beside three
+  // warpgroups it would spill.
+  static constexpr int kPieces = kGroups == 3 ? kPainters : ceil_div(kKeys, mask::kWordBits);
 
  public:
   // The loader is done with a slot before its tiles land, so it need not release it.
@@ -125,7 +128,11 @@ class VisitStream {
 
         if constexpr (kHasTileTerms)
           terms_[turn].template fill<kPainters * kWarp>(params, at.slice, query, at.key, thread);
-        if (flags.partial()) bitmaps_[turn].template draw<kPainters>(program, at.slice, query, at.key, painter);
+        TILEWISE_ROLLED
+        for (int first = 0; flags.partial() && first < kPieces; first += kPainters) {
+          if (kPieces % kPainters != 0 && first + painter == kPieces) break;
+          bitmaps_[turn].template draw<kPieces>(program, at.slice, query, at.key, first + painter);
+        }
       }
       painted_[turn % kDepth].arrive();
       turns_.release(turn);

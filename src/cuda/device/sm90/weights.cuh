@@ -7,6 +7,17 @@
 
 namespace tilewise::cuda {
 
+// The larger of zero and a lane's own scores in each row, in half the instructions of Largest::of: positive floats are
+// in the order of their bits, and Hopper takes the largest of three integers at once.
+TILEWISE_INLINE Largest largest_from_zero(Scores& scores) {
+  int chains[2][2] = {};  // two a row, for latency
+  scores.for_each([&](float x, int half, int column) {
+    int& chain = chains[half][column / 8 % 2];
+    chain = max(chain, __float_as_int(x));
+  });
+  return {{__int_as_float(max(chains[0][0], chains[0][1])), __int_as_float(max(chains[1][0], chains[1][1]))}};
+}
+
 template <bool Float8>
 struct WeightsOf;
 
@@ -19,14 +30,16 @@ struct WeightsOf<false> {
   TILEWISE_INLINE static bool can_defer(float /*descale*/, Scale /*scale*/) { return false; }
   TILEWISE_INLINE static void start_strip() {}
 
-  TILEWISE_INLINE static Softmax::Move follow(Softmax& softmax, Largest largest, Scale scale, float /*descale*/) {
-    return softmax.follow(largest, scale);
+  TILEWISE_INLINE static Softmax::Move follow(Scores& scores, Softmax& softmax, Scale scale, float /*descale*/) {
+    Softmax::Move move = softmax.follow(Largest::of(scores), scale);
+    move.moved = any_lane(move.moved);
+    if (any_lane(move.has_huge_pivot())) softmax.subtract_huge_pivots(scores, move);
+    return move;
   }
 
-  TILEWISE_INLINE static void weigh(Scores& scores, Softmax& softmax, Softmax::Move& move, Scale scale,
-                                    float /*descale*/) {
-    if (any_lane(move.has_huge_pivot())) softmax.subtract_huge_pivots(scores, move);
-    softmax.weigh(scores, scale, move);
+  TILEWISE_INLINE static float weigh(Scores& scores, Softmax& softmax, Softmax::Move& move, Scale scale,
+                                     float /*descale*/) {
+    return softmax.weigh(scores, scale, move);
   }
 
   TILEWISE_INLINE void take(Scores& weights) { packed = pack<Element>(weights); }
@@ -50,14 +63,16 @@ struct WeightsOf<true> {
 
   TILEWISE_INLINE void start_strip() { floor[0] = floor[1] = -infinity(); }
 
-  TILEWISE_INLINE Softmax::Move follow(Softmax& softmax, Largest largest, Scale scale, float descale) {
+  TILEWISE_INLINE Softmax::Move follow(Scores& scores, Softmax& softmax, Scale scale, float descale) {
+    Largest largest = Largest::of(scores);
     for (float& x : largest.of_row) x = __fmul_rn(x, descale);
     const Softmax::Move move = softmax.follow_closely(largest, scale, floor);
     rescale[0] = move.rescale[0], rescale[1] = move.rescale[1];
     return move;
   }
 
-  TILEWISE_INLINE static void weigh(Scores& scores, Softmax& softmax, Softmax::Move& move, Scale scale, float descale) {
+  TILEWISE_INLINE static float weigh(Scores& scores, Softmax& softmax, Softmax::Move& move, Scale scale,
+                                     float descale) {
     if (any_lane(move.has_huge_pivot())) {
       scores.for_each([&](float& x, int, int) { x = __fmul_rn(x, descale); });
       softmax.subtract_huge_pivots(scores, move);
@@ -70,6 +85,7 @@ struct WeightsOf<true> {
       sum[half] = column == 0 ? x : sum[half] + x;
     });
     softmax.add(0, sum[0] * kUnit), softmax.add(1, sum[1] * kUnit);
+    return 0;  // no product runs meanwhile
   }
 
   TILEWISE_INLINE void take(Scores& weights) {

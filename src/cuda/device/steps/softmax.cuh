@@ -74,6 +74,18 @@ class Softmax {
     return move;
   }
 
+  // If this holds in all lanes, `follow` would move no pivot and find no huge one, and `stay` can take its place.
+  TILEWISE_INLINE bool has_room_for(Largest bound, Scale scale) const {
+    const auto in_row = [&](int half) {
+      return (bound.of_row[half] - pivot_[half]) * scale.log2 <= kSlack & !is_huge(pivot_[half] * scale.log2);
+    };
+    return in_row(0) & in_row(1);
+  }
+
+  TILEWISE_INLINE Move stay(Scale scale) const {
+    return {.rescale = {1, 1}, .shift = {pivot_[0] * scale.log2, pivot_[1] * scale.log2}};
+  }
+
   // For weights with little range, the pivots follow the tile's maxima down too. `floor` keeps them near enough to the
   // highest so far that no sum overflows.
   TILEWISE_INLINE Move follow_closely(Largest largest, Scale scale, float (&floor)[2]) {
@@ -100,13 +112,17 @@ class Softmax {
     for (float& x : move.shift) x = is_huge(x) ? 0 : x;
   }
 
+  // Returns a sum that is known halfway, for a caller that must order other work after that.
   template <int Columns>
-  TILEWISE_INLINE void weigh(Fragment<Columns>& scores, Scale scale, const Move& move) {
-    scores.for_each([&](float& x, int half, int) {
+  TILEWISE_INLINE float weigh(Fragment<Columns>& scores, Scale scale, const Move& move) {
+    float halfway = 0;
+    scores.for_each([&](float& x, int half, int column) {
       x = fast_exp2(x * scale.log2 - move.shift[half]);
       sum_[half] += x;
+      if (column < Columns / 2) halfway = sum_[0] + sum_[1];
     });
     for (float& sum : sum_) pin_register(sum);  // or the additions sink out from under the running product
+    return halfway;
   }
 
   // For a caller that weighs a tile itself: the sum of this lane's weights, relative to the pivot.
