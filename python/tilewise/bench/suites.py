@@ -112,9 +112,10 @@ SUITES = {
         ("tilewise", "flash"),
     ),
     "masks": Suite(
-        "the other mask families on a GPU, beside FlexAttention",
+        "every mask family on a GPU, beside FlexAttention",
         SPEED,
-        [replace(_GPU, mask=mask) for mask in SPARSE_FAMILIES],
+        [replace(_GPU, mask=mask) for mask in (*DENSE_FAMILIES, *SPARSE_FAMILIES)],
+        lambda case: tuple(name for name in default_providers(case) if name != "cudnn"),
     ),
     "triton": Suite(
         "the Triton back end under every mask family, beside FlexAttention",
