@@ -49,14 +49,19 @@ int parts_to_fill(i64 strips, i64 visits, int blocks) {
   return best;
 }
 
+// Whether dQ goes through sm90/dq_writer.cuh.
+bool is_single_hopper_sweep(const Sweep& sweep) { return sweep.is_hopper() && sweep.sums_dk && sweep.sums_dv; }
+
 // Neighbouring strips share Q, dO and dQ in L2 only while they stay close, and with each head of a group they drift
-// further apart. Parts take fp32 sums of dK and dV: half as much memory as those of dQ, or under 8,192 queries as much.
+// further apart.
 int parts_for_heads(const Workload& workload, const Sweep& sweep) {
   constexpr int kMostChannels = 512, kLeastLength = 2048;
   const Shape& shape = workload.shape;
   const int channels = shape.group() * sweep.head_dim;
   const bool is_long = !workload.packed && min(workload.band_width, shape.queries) >= kLeastLength;
-  if (!sweep.is_hopper() || !sweep.sums_dk || !sweep.sums_dv || channels <= kMostChannels || !is_long) return 1;
+  if (!is_single_hopper_sweep(sweep) || channels <= kMostChannels || !is_long) return 1;
+  // Each part has fp32 sums of dK and dV, which should not dwarf those of dQ. Long rows do as well with fewer.
+  if (shape.keys / 2 > shape.queries) return 1;
   return ceil_div(channels, shape.queries < 8192 ? kMostChannels / 2 : kMostChannels);
 }
 
@@ -97,8 +102,7 @@ u32 leading_places(const Workload& workload, const Sweep& sweep, const WorkList&
   // Equal strips stay in step, and would all wait for each tile's first term of dQ (sm90/dq_writer.cuh). One that goes
   // ahead stores them all. It has nobody to share its loads with, which short strips do not repay.
   constexpr i64 kLeastVisits = 96;
-  const bool stay_in_step = sweep.is_hopper() && sweep.sums_dk && sweep.sums_dv && workload.unmasked &&
-                            !workload.packed &&
+  const bool stay_in_step = is_single_hopper_sweep(sweep) && workload.unmasked && !workload.packed &&
                             i64{work.group} * ceil_div(workload.shape.queries, sweep.tile.queries) >= kLeastVisits;
   return max(max(outlier, work.strips / 64), stay_in_step ? min(work.strips, 1U) : 0U);
 }

@@ -115,6 +115,10 @@ TEST(WorkList, ALargeGroupIsSplitByHeadsAndPartsWithTheSameHeadsRunTogether) {
   EXPECT_EQ(work_of(unmasked({32, 32, 4, 1024, 1024, 128, 128})).split_strips(), 0U);
 }
 
+TEST(WorkList, ManyKeysForFewQueriesGetNoSumsForEachShareOfTheHeads) {
+  EXPECT_EQ(work_of(unmasked({1, 32, 4, 4096, 131072, 128, 128})).split_places(), 0U);
+}
+
 TEST(WorkList, WithoutAMaskOneLongBackwardStripGoesAhead) {
   Workload workload = unmasked({8, 32, 8, 4100, 4100, 128, 128});
   EXPECT_EQ(work_of(workload).lead, 1U);

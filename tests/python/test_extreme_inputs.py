@@ -59,19 +59,19 @@ def test_logits_near_minus_2e5_are_an_ordinary_softmax(target):
 
 
 @on(*NATIVE)
-@pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize(("floor", "leap"), [(0, 120), (-200, 120), (-60, 180), (1024, 120)])
-def test_logits_that_leap_far_along_a_row(target, dim, floor, leap):
+@pytest.mark.parametrize(("dim", "keys"), [(64, 1100), (128, 1100), (128, 8200)])
+@pytest.mark.parametrize(("floor", "leap"), [(0, 120), (40, 180), (-200, 120), (1024, 120)])
+def test_logits_that_leap_far_along_a_row(target, dim, keys, floor, leap):
     """A weight would overflow if its pivot stayed. Only some rows leap, each at a key of its own."""
-    size = Size(300, 1100, batch=1, heads=40 if target.backend == "cuda" else 1, kv_heads=1)
+    # A GPU would split fewer strips.
+    size = Size(300, keys, batch=1, heads=48 if target.backend == "cuda" else 1, kv_heads=1)
     inputs = target.inputs(size, dim)
     inputs = inputs._replace(q=inputs.q.round(), k=inputs.k.round())
     inputs.q[..., :9], inputs.k[..., :9] = 0, 0
     inputs.q[..., 0], inputs.k[..., 0] = 8, floor
     for channel in range(1, 9):
         inputs.q[:, 35 * channel, :, channel], inputs.k[:, 131 * channel, :, channel] = 8, leap
-    # A deterministic pass keeps its strips whole.
-    results = target.given(deterministic=True).run(inputs, None, 1 / 8)
+    results = target.run(inputs, None, 1 / 8)
     inputs.k[..., 0] = 0
     assert_accurate(results, inputs, Masks(size, target.device).no_mask().visible, 1 / 8, only=["out", "dv"])
 

@@ -69,6 +69,14 @@ def test_more_strips_than_a_gpu_runs_at_once(target):
     check_terms(target, inputs, terms, masks, masks.causal())
 
 
+@on(CUDA)
+@pytest.mark.usefixtures("one_at_a_time")
+def test_a_group_that_hopper_splits_by_heads(target):
+    masks = Masks(Size(2100, 2200, 2, 14, 2), target.device)
+    inputs, terms, masks = problem(target, masks, bias_shape=PER_KEY)
+    check_terms(target, inputs, terms, masks, masks.window(2050, 30))
+
+
 @on(REFERENCE, CPU, CUDA.having(torch.float16))
 def test_an_identity_gate_and_a_bias_per_key_at_head_dim_64(target):
     inputs, terms, masks = problem(target, dim=64, bias_shape=PER_KEY)

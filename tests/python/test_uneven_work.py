@@ -45,7 +45,7 @@ def test_few_tiles_without_a_mask(target, size, dims):
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(14, 2, 128), (8, 2, 128), (17, 1, 64)])
 def test_long_strips_of_grouped_heads(target, heads, kv_heads, dim, kind):
     """Hopper splits a large group by heads, here unevenly. Without a mask, one strip goes ahead."""
-    masks = Masks(Size(2100, 2200, 2, heads, kv_heads), target.device)
+    masks = Masks(Size(2100, 2200, 4, heads, kv_heads), target.device)
     assert_right_in_both_modes(target, masks, getattr(masks, kind)(), dim)
 
 

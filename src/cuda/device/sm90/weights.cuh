@@ -32,7 +32,7 @@ struct WeightsOf<false> {
 
   TILEWISE_INLINE static Softmax::Move follow(Scores& scores, Softmax& softmax, Scale scale, float /*descale*/) {
     Softmax::Move move = softmax.follow(Largest::of(scores), scale);
-    move.moved = any_lane(move.moved);
+    move.moved = any_lane(move.moved);  // the warp rescales together
     if (any_lane(move.has_huge_pivot())) softmax.subtract_huge_pivots(scores, move);
     return move;
   }

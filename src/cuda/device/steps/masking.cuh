@@ -17,11 +17,11 @@ class alignas(16) Bitmap {
   static constexpr int kWholeWords = kColumns / mask::kWordBits;
 
  public:
-  // Warp `warp` of `Warps` draws its share of the keys, one per lane.
-  template <int Warps, class Program>
-  TILEWISE_INLINE void draw(const Program& program, mask::Slice slice, int first_query, int first_key, int warp) {
-    constexpr int kTurns = ceil_div(kKeyWords, Warps);
-    const auto key_at = [&](int turn) { return (turn * Warps + warp) * mask::kWordBits + lane_index(); };
+  // A warp draws one of so many pieces of the keys, a key per lane.
+  template <int Pieces, class Program>
+  TILEWISE_INLINE void draw(const Program& program, mask::Slice slice, int first_query, int first_key, int piece) {
+    constexpr int kTurns = ceil_div(kKeyWords, Pieces);
+    const auto key_at = [&](int turn) { return (turn * Pieces + piece) * mask::kWordBits + lane_index(); };
     mask::Bits<kQueryWords> seen_by[kTurns] = {};
     // Asked once here, this leaves no branch between the keys, which can then share their arithmetic.
     if (mask::has_columns(slice, first_query)) {
@@ -32,13 +32,13 @@ class alignas(16) Bitmap {
     }
     TILEWISE_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
-      if (kKeyWords % Warps != 0 && turn * Warps + warp >= kKeyWords) break;
+      if (kKeyWords % Pieces != 0 && turn * Pieces + piece >= kKeyWords) break;
       TILEWISE_UNROLL
       for (int i = 0; i < kQueryWords; ++i) {
         if constexpr (ByKey) {
           set_word(key_at(turn), i, seen_by[turn].word[i]);
         } else {
-          set_word(i * mask::kWordBits + lane_index(), turn * Warps + warp, transpose_bits(seen_by[turn].word[i]));
+          set_word(i * mask::kWordBits + lane_index(), turn * Pieces + piece, transpose_bits(seen_by[turn].word[i]));
         }
       }
     }

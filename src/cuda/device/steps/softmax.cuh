@@ -48,7 +48,7 @@ class Softmax {
     float maximum[2];
     float growth[2];  // log2 of the tile's largest weight, by the pivots before it
     bool sees_keys[2];
-    bool moved;  // whether `rescale` is not all ones
+    bool moved;  // whether `follow` left `rescale` not all ones
 
     TILEWISE_INLINE bool has_huge_pivot() const { return is_huge(shift[0]) || is_huge(shift[1]); }
   };
