@@ -28,7 +28,7 @@ class Module {
   // Each argument points to the kernel's parameter. An empty grid launches nothing.
   template <class... Arguments>
   void launch(const char* kernel, Grid grid, const Arguments*... arguments) const {
-    std::array<void*, sizeof...(Arguments)> pointers{const_cast<Arguments*>(arguments)...};
+    std::array<void*, sizeof...(Arguments)> pointers{static_cast<void*>(const_cast<Arguments*>(arguments))...};
     launch_packed(kernel, grid, pointers.data());
   }
 
