@@ -118,7 +118,7 @@ constexpr bool kFetchesBiasEarly = kFetchesBias && kValueDim / 2 + kKeys * 3 / 4
 constexpr bool kBoundsFirst = !kHasTileTerms && !kMultipliesFloat8 && kValueDim <= 128;
 
 // A branch that is taken stalls a warp for some 30 cycles. So there the turn is also compiled a second time for the
-// usual visit, which has no flags. A third copy would outgrow the 32 KB of the instruction cache.
+// usual visit, which has no flags. A third copy would outgrow the instruction cache.
 constexpr bool kHasUsualTurn = kBoundsFirst || (kMultipliesFloat8 && !kHasTileTerms);
 
 class ComputingWarp {
