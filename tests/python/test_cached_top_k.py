@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import interpreter
 from support.caches import Cache, captured, check_gradients
-from support.targets import CPU, FLEX_ON_CPU, NATIVE, REFERENCE, TRITON_ON_CPU, Size, on
+from support.targets import CPU, FLEX_ON_CPU, NATIVE, REFERENCE, TRITON, TRITON_ON_CPU, Size, cases, on
 from support.terms import random_terms
 from support.top_k import SCORES, known_top_k, random_documents, random_scores
 from torch._dynamo.testing import CompileCounter
@@ -55,16 +55,19 @@ def test_layouts(target, ranked, name, causal):
 
 
 # Not as a `target`, whose refusal of kv_indices would skip the test.
-@pytest.mark.parametrize("portable", [TRITON_ON_CPU, FLEX_ON_CPU], ids=str)
+@pytest.mark.parametrize("portable", cases(TRITON_ON_CPU, TRITON.having(torch.float32), FLEX_ON_CPU))
 @pytest.mark.parametrize("named_by", ["argument", "environment"])
 def test_a_back_end_without_indices_gets_no_list(portable, named_by, monkeypatch):
-    if portable is TRITON_ON_CPU:
+    def attend(device, backend):
+        q, k, v, lengths = (x.to(device) for x in (*inputs[:3], torch.tensor([40, 9])))
+        return tw.attention(q, k, v, mask=tw.top_k(k[..., 0].mT, 5), kv_lengths=lengths, backend=backend).cpu()
+
+    if portable.backend == "triton":
         interpreter.prepare_for(portable)
-    q, k, v, *_ = portable.inputs(Size(3, 40, heads=2), 16)
-    arguments = {"mask": tw.top_k(k[..., 0].mT, 5), "kv_lengths": torch.tensor([40, 9])}
-    expected = tw.attention(q, k, v, **arguments, backend="cpu")
+    inputs = portable.inputs(Size(3, 40, heads=2), 16)
+    expected = attend("cpu", "cpu")
     monkeypatch.setenv("TILEWISE_BACKEND", portable.backend if named_by == "environment" else "")
-    found = tw.attention(q, k, v, **arguments, backend=portable.backend if named_by == "argument" else "auto")
+    found = attend(portable.device, portable.backend if named_by == "argument" else "auto")
     torch.testing.assert_close(found, expected)
 
 
