@@ -7,7 +7,7 @@ import torch
 from support.allocations import LargestTensor
 from support.known_masks import KINDS, Masks
 from support.oracle import assert_accurate, check
-from support.targets import FLEX, FLEX_ON_CPU, Size, no_waiting, on
+from support.targets import FLEX, FLEX_ON_CPU, Size, differentiate, no_waiting, on
 from support.terms import random_terms
 from torch._dynamo.testing import CompileCounter
 
@@ -86,6 +86,22 @@ def test_every_leaf_and_term_traces_and_other_sizes_compile_nothing(compiled_by)
         results = (tw.attention(q, k, v, **arguments, return_lse=True, backend=name) for name in ("flex", "cpu"))
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
         assert counter.frame_count == 2  # sinks take a second pass, with a score_mod of its own
+
+
+def test_its_first_call_may_come_from_a_compiled_graph(compiled_by, monkeypatch):
+    # PyTorch refuses gradients on the CPU only for its own kernels' sake.
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None)
+    compiled_by("aot_eager")
+    inputs = FLEX_ON_CPU.inputs(SIZE, 16)
+    assert_accurate(differentiate(torch.compile(FLEX_ON_CPU.attend, fullgraph=True), inputs), inputs, None)
+
+
+@on(FLEX)
+@pytest.mark.lengthy
+def test_its_first_call_may_come_from_inductor_s_graph(target):
+    torch.compiler.reset()
+    inputs = target.inputs(SIZE, 32, 16)
+    assert_accurate(differentiate(torch.compile(target.attend, fullgraph=True), inputs), inputs, None)
 
 
 def decode(target, lengths):

@@ -7,6 +7,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -59,10 +60,24 @@ def _run_compiled(call: Call, backward: bool, work: Callable[[Attend], None]) ->
     failures = _failures.setdefault(_variant(call, backward), [])
     for tiles in choices[len(failures) :]:
         try:
-            return work(functools.partial(_attend, call.problem.scale, _OPTIONS | tiles))
+            with _whole_dispatcher():
+                return work(functools.partial(_attend, call.problem.scale, _OPTIONS | tiles))
         except _compiler_errors() as error:
             failures.append(_first_line(error))
     raise UnsupportedError(f"FlexAttention does not compile here: {failures[-1]}")
+
+
+def _whole_dispatcher() -> contextlib.AbstractContextManager[object]:
+    """A compiled graph's first run calls operators from a dispatch mode, where vmap and functionalization are off."""
+    core: Any = torch._C
+    if not core._dispatch_tls_is_dispatch_key_excluded(core.DispatchKey.FuncTorchBatched):
+        return contextlib.nullcontext()
+    with ThreadPoolExecutor(1) as fresh_thread:
+        usually_excluded = fresh_thread.submit(core._dispatch_tls_local_exclude_set).result()
+    guard: contextlib.AbstractContextManager[object] = core._ForceDispatchKeyGuard(
+        core._dispatch_tls_local_include_set(), usually_excluded
+    )
+    return guard
 
 
 def _variant(call: Call, backward: bool) -> Hashable:
