@@ -59,9 +59,12 @@ int parts_for_heads(const Workload& workload, const Sweep& sweep) {
   const Shape& shape = workload.shape;
   const int channels = shape.group() * sweep.head_dim;
   const bool is_long = !workload.packed && min(workload.band_width, shape.queries) >= kLeastLength;
-  if (!is_single_hopper_sweep(sweep) || channels <= kMostChannels || !is_long) return 1;
+  if (!is_single_hopper_sweep(sweep) || !is_long) return 1;
   // Each part has fp32 sums of dK and dV, which should not dwarf those of dQ. Long rows do as well with fewer.
   if (shape.keys / 2 > shape.queries) return 1;
+  // Ordered, the longest strips also start last, so shorter parts end the pass sooner.
+  if (sweep.ordered) return max(1, shape.group() / 2);
+  if (channels <= kMostChannels) return 1;
   return ceil_div(channels, shape.queries < 8192 ? kMostChannels / 2 : kMostChannels);
 }
 
@@ -98,7 +101,7 @@ void choose_splits(const Workload& workload, const Sweep& sweep, const mask::Til
 // Of each owner.
 u32 leading_places(const Workload& workload, const Sweep& sweep, const WorkList& work) {
   const u32 outlier = work.first_parts > 1 ? work.first_parts : 0;
-  if (sweep.ordered) return outlier;
+  if (sweep.ordered) return work.splits_heads ? 0 : outlier;
   // Equal strips stay in step, and would all wait for each tile's first term of dQ (sm90/dq_writer.cuh). One that goes
   // ahead stores them all. It has nobody to share its loads with, which short strips do not repay.
   constexpr i64 kLeastVisits = 96;

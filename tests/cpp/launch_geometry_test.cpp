@@ -115,6 +115,15 @@ TEST(WorkList, ALargeGroupIsSplitByHeadsAndPartsWithTheSameHeadsRunTogether) {
   EXPECT_EQ(work_of(unmasked({32, 32, 4, 1024, 1024, 128, 128})).split_strips(), 0U);
 }
 
+TEST(WorkList, ADeterministicPassGivesEachPartAtLeastTwoHeads) {
+  for (const auto& [group, parts] : {std::pair{1, 1U}, {3, 1U}, {4, 2U}, {7, 3U}, {8, 4U}}) {
+    Workload workload = unmasked({8, 4 * group, 4, 4100, 4100, 128, 128});
+    workload.deterministic = true;
+    EXPECT_EQ(work_of(workload).later_parts, parts) << group;
+    EXPECT_EQ(work_of(workload).splits_heads, parts > 1) << group;
+  }
+}
+
 TEST(WorkList, ManyKeysForFewQueriesGetNoSumsForEachShareOfTheHeads) {
   EXPECT_EQ(work_of(unmasked({1, 32, 4, 4096, 131072, 128, 128})).split_places(), 0U);
 }

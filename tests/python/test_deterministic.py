@@ -108,6 +108,12 @@ def test_twenty_runs_at_wide_head_dims(target, problem, dims):
 
 
 @on(CUDA)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_twenty_runs_with_a_group_that_hopper_splits_by_heads(target, dim):
+    assert_repeats(target, *PROBLEMS["causal"](Size(2100, 2100, 4, 10, 2), target.device), dim)
+
+
+@on(CUDA)
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("size", [Size(3000, 200, 1, 8, 1), Size(100, 9000, 1, 2, 1)], ids=str)
 def test_twenty_runs_with_too_few_tiles_to_fill_the_gpu(target, size, dim):
