@@ -11,9 +11,12 @@ constexpr bool kSumsBoth = kSumsDk && kSumsDv;
 constexpr bool kHoldsSquare = !kSumsDv;  // see HeldSquare
 
 // In step, both warpgroups would take exponentials while the tensor cores idle. Turns keep them a product apart, but
-// need registers that score terms do not leave. With 128 queries, some masks of three leaves spill too.
+// need registers, which some terms do not leave. With 128 queries, some masks of three leaves spill too.
 constexpr int kLeaves = sizeof(Variant::Program) / sizeof(mask::Leaf);
-constexpr bool kTakesTurns = kSumsBoth && !kHasTileTerms && (kQueries == 64 || kLeaves < 3);
+constexpr bool kHasBulkyTerms = kTerms.softcap || kTerms.d_gate || kHasElementBias ||
+                                (kTerms.d_bias != scores::Bias::none && kTerms.d_bias != scores::Bias::per_key);
+// The vote on skipping a tile keeps the warpgroups in step.
+constexpr bool kTakesTurns = kSumsBoth && !kHasBulkyTerms && !kTerms.skips && (kQueries == 64 || kLeaves < 3);
 
 // Each warpgroup computes a square of 64 of dQ, beside the other's or below it, over the keys of both.
 TILEWISE_INLINE Corner square_of(int group) {

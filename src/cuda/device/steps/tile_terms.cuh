@@ -7,6 +7,8 @@
 namespace tilewise::cuda {
 
 constexpr bool kHasTileTerms = has_tile_terms(kTerms);
+// Those that take several instructions for each score.
+constexpr bool kHasLongTerms = kTerms.gate != scores::Gate::none || kTerms.dropout;
 
 // Scores have queries as columns backward, and keys forward.
 constexpr int kScoreColumns = Variant::kBackward ? kQueries : kKeys;
