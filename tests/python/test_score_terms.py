@@ -70,6 +70,24 @@ def test_more_strips_than_a_gpu_runs_at_once(target):
 
 
 @on(CUDA)
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("names", [["bias"], ["bias", "alibi_slopes", "gate", "dropout"]], ids="-".join)
+def test_terms_beside_which_hopper_takes_turns(target, names, dim):
+    masks = Masks(Size(700, 777, 12, 8, 2), target.device)
+    inputs, terms, masks = problem(target, masks, names, dim, bias_shape=PER_KEY)
+    check_terms(target, inputs, terms, masks, masks.causal(), only=["q", "k", "v", "bias"])
+
+
+@on(CUDA)
+@pytest.mark.parametrize("name", ["bias", "softcap"])
+def test_scores_far_below_zero_beside_a_term(target, name):
+    """Hopper's bound on the scores is never below zero."""
+    inputs, terms, masks = problem(target, Masks(Size(300, 900), target.device), [name], bias_shape=PER_KEY)
+    inputs.q[..., 0], inputs.k[..., 0] = 16, torch.linspace(-30, -10, 900, device=target.device)[:, None]
+    check_terms(target, inputs, terms._replace(softcap=terms.softcap and 50.0), masks, masks.causal())
+
+
+@on(CUDA)
 @pytest.mark.usefixtures("one_at_a_time")
 def test_a_group_that_hopper_splits_by_heads(target):
     masks = Masks(Size(2100, 2200, 2, 14, 2), target.device)

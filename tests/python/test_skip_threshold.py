@@ -99,6 +99,21 @@ def test_both_passes_skip_a_negligible_tail(target):
 
 
 @on(*NATIVE)
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_tile_after_a_run_of_skipped_ones_gets_its_own_values(target, dim):
+    """Runs of every length lie between the keys that matter. Some of those matter only to a few queries."""
+    masks, counts = Masks(Size(200, 46 * 128, 1, 2, 2), target.device), tw.TileCounts()
+    inputs = with_a_tail(target, masks, 25, dim)
+    lifted = 128 * torch.arange(1, 10).cumsum(0) + 5
+    inputs.k[:, lifted, 0, 0], inputs.k[:, lifted, 1, 1] = 0, 1
+    inputs.q[:, 70::100, 1, 1] = 25
+    skipping = target.given(skip_threshold=0.01, tile_counts=counts, deterministic=True)  # which splits no strip
+    check(skipping, inputs, masks.causal(), scale=1.0)
+    assert counts.softmax.share > 0.7
+
+
+@on(*NATIVE)
 def test_it_tests_the_scores_with_all_their_terms(target):
     """The bias alone makes the tail negligible, and lifts one key out of it."""
     masks, counts = Masks(Size(140, 901, unsplit_batch(target)), target.device), tw.TileCounts()

@@ -6,104 +6,11 @@
 #pragma once
 
 #include "cuda/device/common/forward_results.cuh"
-#include "cuda/device/sm90/bias_slots.cuh"
-#include "cuda/device/sm90/pages.cuh"
-#include "cuda/device/sm90/products.cuh"
+#include "cuda/device/sm90/forward_loader.cuh"
 #include "cuda/device/sm90/row_store.cuh"
-#include "cuda/device/sm90/visit_stream.cuh"
 #include "cuda/device/steps/scores.cuh"
-#include "cuda/device/steps/skipping.cuh"
 
 namespace tilewise::cuda {
-
-// With float8, a turn waits for the next one's tiles while its own Q K^T runs, so K must come sooner.
-constexpr bool kLooksAhead = kMultipliesFloat8;
-constexpr int kKeyStages = Variant::kStages + (kLooksAhead ? 1 : 0);
-
-struct Tiles : BiasSlots<> {
-  Ring<Tile<kQueries, kDimWords>, 1> q;        // one turn for each strip
-  Ring<Tile<kKeys, kDimWords>, kKeyStages> k;  // one turn for each visit
-  Ring<Values, Variant::kStages> v;            // the same, but it is that of the visit before
-};
-
-struct Shared : Tiles {
-  Turns<1> q_turns;
-  Turns<kKeyStages> k_turns;
-  Turns<Variant::kStages> v_turns;
-  Ring<Votes<4>, 2> votes[kGroups];  // on each visit's P V
-  VisitStream<Variant::kSharedBytes - sizeof(Tiles)> visits;
-};
-static_assert(sizeof(Shared) <= Variant::kSharedBytes);
-
-// Where a visit's keys lie, in k or in v.
-TILEWISE_INLINE auto locate(const ForwardParams& params, CacheSteps steps, mask::Slice slice, int key, int head) {
-  if constexpr (Variant::kPaged) {
-    return PagedKeys(params.tiles.sequences.pages, slice, key, head);
-  } else {
-    return key_source(steps, slice, key, head);
-  }
-}
-
-TILEWISE_INLINE auto locate_values(const ForwardParams& params, const TensorMaps& maps, mask::Slice slice, int key,
-                                   int head) {
-  if constexpr (kMultipliesFloat8) {
-    return transposed_values(params, slice, key, head);
-  } else {
-    return locate(params, maps.v_steps, slice, key, head);
-  }
-}
-
-class Loader {
- public:
-  TILEWISE_INLINE Loader(Shared& shared, const ForwardParams& params, const TensorMaps& maps)
-      : shared_(shared), params_(params), maps_(maps) {}
-
-  // In the order in which the slots come free. Q's is last, so Q goes ahead as far as L2.
-  TILEWISE_INLINE void operator()(u32 turn, Visit visit, VisitFlags flags) {
-    const int head = visit.slice.head;
-    const int query = flags.empty() ? kNowhere : visit.query;
-    const tma::Position queries = source(visit.slice, kQueryTiling, query, head);
-    if (flags.first()) key_head_ = head / params_.work.group;
-    if (flags.first() && is_issuer()) Tile<kQueries, kDimWords>::prefetch(maps_.q, queries);
-    const auto keys = locate(params_, maps_.k_steps, visit.slice, visit.key, key_head_);
-    const auto values = locate_values(params_, maps_, visit.slice, visit.key, key_head_);
-    load(shared_.k, shared_.k_turns, turn, keys, maps_.k, maps_.k_steps);
-    load(shared_.v, shared_.v_turns, turn, previous_values_, maps_.v, maps_.v_steps);
-    previous_values_ = values;
-    if (flags.first()) ++strips_;
-    if (!is_issuer()) return;
-    if (flags.first()) load_turn(shared_.q, shared_.q_turns, strips_ - 1, maps_.q, queries);
-    shared_.load_bias(turn, maps_.bias, params_.terms.bias, visit.slice, query, visit.key);
-  }
-
- private:
-  TILEWISE_INLINE static bool is_issuer() { return !Variant::kPaged || is_elected(); }
-
-  template <class Slots, int Stages>
-  TILEWISE_INLINE static void load(Slots& slots, Turns<Stages>& turns, u32 turn, tma::Position at, const TensorMap& map,
-                                   CacheSteps /*steps*/) {
-    load_turn(slots, turns, turn, map, at);
-  }
-
-  template <class Slots, int Stages>
-  TILEWISE_INLINE static void load(Slots& slots, Turns<Stages>& turns, u32 turn, const PagedKeys& keys,
-                                   const TensorMap& map, CacheSteps steps) {
-    keys.load_turn(slots, turns, turn, map, steps);
-  }
-
-  template <class Slots, int Stages>
-  TILEWISE_INLINE static void load(Slots& slots, Turns<Stages>& turns, u32 turn, const TransposedValues* tile,
-                                   const TensorMap& /*map*/, CacheSteps /*steps*/) {
-    if (is_issuer()) tma::load(slots[turn], tile, turns.expect(turn, sizeof(*tile)));
-  }
-
-  Shared& shared_;
-  const ForwardParams& params_;
-  const TensorMaps& maps_;
-  decltype(locate_values(params_, maps_, {}, 0, 0)) previous_values_ = locate_values(params_, maps_, {}, kNowhere, 0);
-  int key_head_ = 0;
-  u32 strips_ = 0;
-};
 
 // A band takes few registers to walk and to draw. The largest tiles come only with one, except for float8 at head dim
 // 256, where other masks spill a few words.
@@ -114,12 +21,14 @@ constexpr int kFeedingRegisters = kGroups == 3 ? 32 : kIsTight ? 40 : 56;
 constexpr bool kFetchesBiasEarly = kFetchesBias && kValueDim / 2 + kKeys * 3 / 4 + HeldBias::kRegisters <= 192;
 
 // Where products are short, a warp's own instructions bound the loop. Most visits move no pivot, which a cheap bound
-// can show without the rows' maxima.
-constexpr bool kBoundsFirst = !kHasTileTerms && !kMultipliesFloat8 && kValueDim <= 128;
+// can show without the rows' maxima. Under ALiBi, most scores are too far below zero for it.
+constexpr bool kBoundsFirst = !kMultipliesFloat8 && kValueDim <= 128 && !kTerms.alibi;
 
 // A branch that is taken stalls a warp for some 30 cycles. So there the turn is also compiled a second time for the
-// usual visit, which has no flags. A third copy would outgrow the instruction cache.
-constexpr bool kHasUsualTurn = kBoundsFirst || (kMultipliesFloat8 && !kHasTileTerms);
+// usual visit, which has no flags. A third copy would outgrow the instruction cache, as would two with long terms.
+constexpr bool kHasUsualTurn = kMultipliesFloat8 ? !kHasTileTerms : kValueDim <= 128 && !kHasLongTerms;
+
+constexpr bool kReadsEachVisitsTerms = kTerms.changes_scores() || kTerms.dropout;
 
 class ComputingWarp {
  public:
@@ -127,7 +36,6 @@ class ComputingWarp {
 
   TILEWISE_INLINE void run() {
     if (group_ == kGroups - 1) next_turn_.arrive();
-    if constexpr (kTerms.skips) shared_.votes[group_][~0U].cast(warp_ % 4, true);
     await_tiles(0);
     for (VisitFlags flags = shared_.visits.flags(0);;) {
       if constexpr (kHasUsualTurn) {
@@ -145,6 +53,7 @@ class ComputingWarp {
   // Returns the next visit's flags.
   template <bool IsUsual>
   TILEWISE_INLINE VisitFlags take_turn(VisitFlags flags) {
+    constexpr bool kReadsVisit = !IsUsual || kReadsEachVisitsTerms;
     const u32 turn = turn_++;
     if (flags.first()) start_strip(turn, flags);
     HeldBias bias;
@@ -154,22 +63,23 @@ class ComputingWarp {
     Scores scores;
     Products products{scores, weights_, out_, shared_.v_turns, turn};
     own_turn_.sync();
-    const bool skips_product = kTerms.skips && shared_.votes[group_][turn - 1].all_skip();
+    const bool skips_product = skips_ && shared_.votes[group_][turn - 1].all_skip();
     products.start(shared_.q[strip_].rows(group_ * kWarpgroupRows), shared_.k[turn].rows(), shared_.v[turn],
                    skips_product);
     next_turn_.arrive();
-    const TileTerms& terms = shared_.visits.wait_for_terms(turn);
+    const TileTerms& terms = kReadsVisit ? shared_.visits.wait_for_terms(turn) : shared_.visits.unread_terms(turn);
     shared_.read_bias(turn, bias, warp_);
     bias.hold_keys(terms);
     NegligibleGrowth negligible;
-    if (kTerms.skips && !flags.first()) negligible = {softmax_, terms, first_row_};
+    if (kTerms.skips && !flags.first()) negligible = {softmax_, threshold_, first_row_};
+    if (kTerms.skips && flags.first()) threshold_ = {uniform(terms.negligible_weight), uniform(terms.last_query)};
     VisitFlags next{};
     const auto look_ahead = [&](float after = 0) {
       if (!flags.stop()) await_tiles(turn + 1, after);
       if constexpr (kLooksAhead || kTerms.skips) next = shared_.visits.flags(turn + 1);
     };
     if constexpr (kLooksAhead) look_ahead();
-    if constexpr (IsUsual) shared_.visits.release(turn);
+    if constexpr (!kReadsVisit) shared_.visits.release(turn);
 
     // ---- Softmax, while P V may still run
     products.finish_scores();
@@ -183,12 +93,17 @@ class ComputingWarp {
     if (flags.partial()) shared_.visits.wait_for_bitmap(turn).hide(scores, first_row_, -infinity());
     const Softmax earlier = softmax_;
     Softmax::Move move = softmax_.stay(params_.scale);
-    if (!kBoundsFirst || flags.first() || any_lane(!softmax_.has_room_for(largest_from_zero(scores), params_.scale))) {
+    if (flags.first() || needs_maxima(scores, negligible)) {
       if (flags.first()) softmax_ = {}, weights_.start_strip();
-      move = weights_.follow(scores, softmax_, params_.scale, deferred);
+      const Largest largest = Weights::largest_of(scores, deferred);
+      if constexpr (kTerms.skips) {
+        move = softmax_.compare(largest, params_.scale);
+        skips_ = !any_lane(!negligible.covers(move));
+      }
+      if (!skips_) move = weights_.follow(scores, largest, softmax_, params_.scale);
     }
-    const bool skips = kTerms.skips && !any_lane(!negligible.covers(move));
-    if constexpr (kTerms.skips) shared_.votes[group_][turn].cast(warp_ % 4, skips);
+    // By the lane that releases V, which tells the loader.
+    if constexpr (kTerms.skips) shared_.votes[group_][turn].cast(warp_ % 4, skips_, is_elected());
 
     // ptxas hoists the wait for P V to the top of its basic block. Waiting for the next K first starts a new block.
     const auto finish_values = [&](float after = 0) {
@@ -197,9 +112,9 @@ class ComputingWarp {
     };
     // After the branch, the wait would keep the packing from among the exponentials.
     if constexpr (kTerms.skips) finish_values();
-    if (skips) {
+    if (skips_) {
       counter_.count_skipped(negligible.sees_keys(move));
-      weights_.packed = {};
+      weights_.skip();
     } else {
       if (!flags.empty()) counter_.count_kept();
       const float halfway = weights_.weigh(scores, softmax_, move, params_.scale, deferred);
@@ -216,8 +131,16 @@ class ComputingWarp {
     } else if (move.moved) {
       out_.scale_rows(move.rescale);
     }
-    if constexpr (!IsUsual) shared_.visits.release(turn);
+    if constexpr (kReadsVisit) shared_.visits.release(turn);
     return kLooksAhead || kTerms.skips || flags.stop() ? next : shared_.visits.flags(turn + 1);
+  }
+
+  // If not, the visit moves no pivot and is not skipped. After one that was, the bound would most likely be in vain.
+  TILEWISE_INLINE bool needs_maxima(Scores& scores, const NegligibleGrowth& negligible) const {
+    if (!kBoundsFirst || skips_) return true;
+    const Largest bound = largest_from_zero(scores);
+    return any_lane(!softmax_.has_room_for(bound, params_.scale)) |
+           (kTerms.skips && !any_lane(negligible.is_exceeded(bound, softmax_, params_.scale)));
   }
 
   TILEWISE_INLINE void await_tiles(u32 turn, float after = 0) {
@@ -258,6 +181,8 @@ class ComputingWarp {
   bool defers_ = false;  // whether that goes into the exponent
   Softmax softmax_;
   Weights weights_;
+  StripThreshold threshold_;
+  bool skips_ = false;  // the latest visit
   SkipCounter counter_;
 
   Output out_{};

@@ -85,6 +85,9 @@ class VisitStream {
     return terms_[turn];
   }
 
+  // For code that takes them, but is compiled to read none.
+  TILEWISE_INLINE const TileTerms& unread_terms(u32 turn) { return terms_[turn]; }
+
   TILEWISE_INLINE void release(u32 turn) { turns_.release(turn); }
 
  private:

@@ -30,8 +30,10 @@ struct WeightsOf<false> {
   TILEWISE_INLINE static bool can_defer(float /*descale*/, Scale /*scale*/) { return false; }
   TILEWISE_INLINE static void start_strip() {}
 
-  TILEWISE_INLINE static Softmax::Move follow(Scores& scores, Softmax& softmax, Scale scale, float /*descale*/) {
-    Softmax::Move move = softmax.follow(Largest::of(scores), scale);
+  TILEWISE_INLINE static Largest largest_of(Scores& scores, float /*descale*/) { return Largest::of(scores); }
+
+  TILEWISE_INLINE static Softmax::Move follow(Scores& scores, Largest largest, Softmax& softmax, Scale scale) {
+    Softmax::Move move = softmax.follow(largest, scale);
     move.moved = any_lane(move.moved);  // the warp rescales together
     if (any_lane(move.has_huge_pivot())) softmax.subtract_huge_pivots(scores, move);
     return move;
@@ -43,6 +45,7 @@ struct WeightsOf<false> {
   }
 
   TILEWISE_INLINE void take(Scores& weights) { packed = pack<Element>(weights); }
+  TILEWISE_INLINE void skip() { packed = {}; }
 };
 
 // e4m3 spans only 2^18, so a long tail of small weights would vanish beside one large. Each visit's therefore have its
@@ -63,9 +66,13 @@ struct WeightsOf<true> {
 
   TILEWISE_INLINE void start_strip() { floor[0] = floor[1] = -infinity(); }
 
-  TILEWISE_INLINE Softmax::Move follow(Scores& scores, Softmax& softmax, Scale scale, float descale) {
+  TILEWISE_INLINE static Largest largest_of(Scores& scores, float descale) {
     Largest largest = Largest::of(scores);
     for (float& x : largest.of_row) x = __fmul_rn(x, descale);
+    return largest;
+  }
+
+  TILEWISE_INLINE Softmax::Move follow(Scores& /*scores*/, Largest largest, Softmax& softmax, Scale scale) {
     const Softmax::Move move = softmax.follow_closely(largest, scale, floor);
     rescale[0] = move.rescale[0], rescale[1] = move.rescale[1];
     return move;
@@ -95,6 +102,8 @@ struct WeightsOf<true> {
       packed.value[i] = pack_e4m3(at(0), at(1), at(8), at(9));
     }
   }
+
+  TILEWISE_INLINE void skip() { packed = {}, rescale[0] = rescale[1] = 1; }
 };
 
 using Weights = WeightsOf<is_float8(kKeyType)>;

@@ -12,7 +12,7 @@ constexpr bool kFetchesBias = kHasElementBias && !kBiasByTma;
 // Shared memory answers slowly while products run, so Hopper's forward loop reads what it has registers for in advance.
 constexpr bool kHoldsKeyBias =
     kTerms.bias == scores::Bias::per_key && Variant::kHopper && !Variant::kBackward && kValueDim <= 128;
-constexpr int kHeldKeys = !kHoldsKeyBias ? 0 : kKeys <= 128 ? kKeys : 64;
+constexpr int kHeldKeys = !kHoldsKeyBias ? 0 : kKeys <= 128 ? kKeys : 32;
 
 // What a warp holds of it: 16 rows of one with a value for each element, as they were stored (see BiasPath), or the
 // first keys of one for each key.

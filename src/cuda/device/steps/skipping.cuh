@@ -40,6 +40,14 @@ class NegligibleGrowth {
     return covers_row(0) && covers_row(1);
   }
 
+  // Whether this lane surely has a weight that counts, given the larger of zero and its scores.
+  TILEWISE_INLINE bool is_exceeded(Largest from_zero, const Softmax& softmax, Scale scale) const {
+    const auto in_row = [&](int half) {
+      return from_zero.of_row[half] > 0 & (from_zero.of_row[half] - softmax.pivot(half)) * scale.log2 > below_[half];
+    };
+    return in_row(0) | in_row(1);
+  }
+
   // Whether there is anything to skip.
   TILEWISE_INLINE bool sees_keys(const Softmax::Move& move) const {
     const auto sees = [&](int half) { return below_[half] != infinity() && move.sees_keys[half]; };
@@ -60,6 +68,15 @@ class NegligibleGrowth {
   Witnessed witnessed_[2];
 };
 
+// All that NegligibleGrowth needs of the terms, which is the same for a whole strip.
+struct StripThreshold {
+  float weight = 0;
+  int last_query = 0;
+
+  TILEWISE_INLINE float negligible(Place /*at*/) const { return weight; }
+  TILEWISE_INLINE bool has_query(Place at) const { return at.row() <= last_query; }
+};
+
 // Backward, the weights are exact. For this lane.
 TILEWISE_INLINE bool are_negligible(Scores& weights, const TileTerms& tile) {
   const Largest largest = Largest::of(weights);
@@ -70,16 +87,18 @@ TILEWISE_INLINE bool are_negligible(Scores& weights, const TileTerms& tile) {
 template <int Warps>
 class alignas(Warps) Votes {
  public:
-  TILEWISE_INLINE void cast(int warp, bool skips) {
-    if (lane_index() == 0) needed_by_[warp] = !skips;
+  TILEWISE_INLINE void cast(int warp, bool skips, bool by_this_lane = lane_index() == 0) {
+    if (by_this_lane) needed_by_[warp] = !skips;
   }
 
   TILEWISE_INLINE bool skips(int warp) const { return !uniform(needed_by_[warp]); }
+  TILEWISE_INLINE bool all_skip() const { return uniform(is_unanimous()); }
 
-  TILEWISE_INLINE bool all_skip() const {
+  // The same, for a single thread.
+  TILEWISE_INLINE bool is_unanimous() const {
     u64 all = 0;
     memcpy(&all, needed_by_, Warps);
-    return uniform(all == 0);
+    return all == 0;
   }
 
  private:

@@ -86,6 +86,17 @@ class Softmax {
     return {.rescale = {1, 1}, .shift = {pivot_[0] * scale.log2, pivot_[1] * scale.log2}};
   }
 
+  // As `stay`, but it also tells how this lane's own scores stand to the pivots.
+  TILEWISE_INLINE Move compare(Largest largest, Scale scale) const {
+    Move move = stay(scale);
+    TILEWISE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      move.growth[half] = (largest.of_row[half] - pivot_[half]) * scale.log2;
+      move.sees_keys[half] = largest.of_row[half] != -infinity();
+    }
+    return move;
+  }
+
   // For weights with little range, the pivots follow the tile's maxima down too. `floor` keeps them near enough to the
   // highest so far that no sum overflows.
   TILEWISE_INLINE Move follow_closely(Largest largest, Scale scale, float (&floor)[2]) {
