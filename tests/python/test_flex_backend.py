@@ -9,7 +9,7 @@ from support.known_masks import KINDS, Masks
 from support.oracle import assert_accurate, check
 from support.targets import FLEX, FLEX_ON_CPU, Size, differentiate, no_waiting, on
 from support.terms import random_terms
-from torch._dynamo.testing import CompileCounter
+from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 
 import tilewise as tw
 from tilewise._layout import BATCHED, Shape
@@ -91,17 +91,22 @@ def test_every_leaf_and_term_traces_and_other_sizes_compile_nothing(compiled_by)
 def test_its_first_call_may_come_from_a_compiled_graph(compiled_by, monkeypatch):
     # PyTorch refuses gradients on the CPU only for its own kernels' sake.
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None)
-    compiled_by("aot_eager")
+    counter = compiled_by(CompileCounterWithBackend("aot_eager"))
     inputs = FLEX_ON_CPU.inputs(SIZE, 16)
-    assert_accurate(differentiate(torch.compile(FLEX_ON_CPU.attend, fullgraph=True), inputs), inputs, None)
+    attend = torch.compile(FLEX_ON_CPU.attend, fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        assert_accurate(differentiate(attend, inputs), inputs, None)
+        assert counter.frame_count == 2  # one for each pass
 
 
 @on(FLEX)
 @pytest.mark.lengthy
 def test_its_first_call_may_come_from_inductor_s_graph(target):
     torch.compiler.reset()
-    inputs = target.inputs(SIZE, 32, 16)
-    assert_accurate(differentiate(torch.compile(target.attend, fullgraph=True), inputs), inputs, None)
+    inputs, attend = target.inputs(SIZE, 32, 16), torch.compile(target.attend, fullgraph=True)
+    assert_accurate(differentiate(attend, inputs), inputs, None)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_accurate(differentiate(attend, inputs), inputs, None)
 
 
 def decode(target, lengths):

@@ -68,16 +68,21 @@ def _run_compiled(call: Call, backward: bool, work: Callable[[Attend], None]) ->
 
 
 def _whole_dispatcher() -> contextlib.AbstractContextManager[object]:
-    """A compiled graph's first run calls operators from a dispatch mode, where vmap and functionalization are off."""
+    """Inside an operator, parts of it are off, and in a compiled graph's first run even vmap, which the compiler needs.
+
+    Each other state would also be compiled apart.
+    """
     core: Any = torch._C
-    if not core._dispatch_tls_is_dispatch_key_excluded(core.DispatchKey.FuncTorchBatched):
-        return contextlib.nullcontext()
-    with ThreadPoolExecutor(1) as fresh_thread:
-        usually_excluded = fresh_thread.submit(core._dispatch_tls_local_exclude_set).result()
     guard: contextlib.AbstractContextManager[object] = core._ForceDispatchKeyGuard(
-        core._dispatch_tls_local_include_set(), usually_excluded
+        core._dispatch_tls_local_include_set(), _usually_excluded_keys()
     )
     return guard
+
+
+@functools.cache
+def _usually_excluded_keys() -> object:
+    with ThreadPoolExecutor(1) as fresh_thread:
+        return fresh_thread.submit(torch._C._dispatch_tls_local_exclude_set).result()
 
 
 def _variant(call: Call, backward: bool) -> Hashable:
