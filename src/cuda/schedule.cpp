@@ -62,8 +62,9 @@ int parts_for_heads(const Workload& workload, const Sweep& sweep) {
   if (!is_single_hopper_sweep(sweep) || !is_long) return 1;
   // Each part has fp32 sums of dK and dV, which should not dwarf those of dQ. Long rows do as well with fewer.
   if (shape.keys / 2 > shape.queries) return 1;
-  // Ordered, the longest strips also start last, so shorter parts end the pass sooner.
-  if (sweep.ordered) return max(1, shape.group() / 2);
+  // Ordered, a causal mask's longest strips also start last, so shorter parts end the pass sooner.
+  const bool is_triangle = !workload.unmasked && workload.band_width >= shape.queries;
+  if (sweep.ordered && is_triangle) return max(1, shape.group() / 2);
   if (channels <= kMostChannels) return 1;
   return ceil_div(channels, shape.queries < 8192 ? kMostChannels / 2 : kMostChannels);
 }

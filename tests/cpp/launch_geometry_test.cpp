@@ -115,13 +115,14 @@ TEST(WorkList, ALargeGroupIsSplitByHeadsAndPartsWithTheSameHeadsRunTogether) {
   EXPECT_EQ(work_of(unmasked({32, 32, 4, 1024, 1024, 128, 128})).split_strips(), 0U);
 }
 
-TEST(WorkList, ADeterministicPassGivesEachPartAtLeastTwoHeads) {
+TEST(WorkList, ADeterministicCausalPassGivesEachPartAtLeastTwoHeads) {
   for (const auto& [group, parts] : {std::pair{1, 1U}, {3, 1U}, {4, 2U}, {7, 3U}, {8, 4U}}) {
-    Workload workload = unmasked({8, 4 * group, 4, 4100, 4100, 128, 128});
-    workload.deterministic = true;
+    Workload workload = unmasked({8, 4 * group, 4, 4100, 4100, 128, 128}, /*deterministic=*/true);
+    workload.unmasked = false;
     EXPECT_EQ(work_of(workload).later_parts, parts) << group;
     EXPECT_EQ(work_of(workload).splits_heads, parts > 1) << group;
   }
+  EXPECT_EQ(work_of(unmasked({8, 32, 8, 4100, 4100, 128, 128}, /*deterministic=*/true)).split_strips(), 0U);
 }
 
 TEST(WorkList, ManyKeysForFewQueriesGetNoSumsForEachShareOfTheHeads) {
