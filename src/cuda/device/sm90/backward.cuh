@@ -21,6 +21,7 @@ constexpr int kFeedingRegisters = kHasTileTerms || kTakesTurns ? 40 : 56;
 // While the other warpgroup's products run, a read of shared memory takes hundreds of cycles. So where registers allow,
 // the rows' terms are read before the turn: the offsets are held, and dP starts from -delta.
 constexpr bool kReadsAhead = kTakesTurns && kQueries == 64 && !kHasLongTerms;
+static_assert(!kReadsAhead || !kTerms.dropout, "dropout scales dP before delta is subtracted");
 
 // With turns, it also waits for the `next` visit.
 template <class Shared>

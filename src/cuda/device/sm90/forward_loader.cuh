@@ -61,7 +61,8 @@ class Loader {
     const auto keys = locate(params_, maps_.k_steps, visit.slice, visit.key, key_head_);
     const auto values = locate_values(params_, maps_, visit.slice, visit.key, key_head_);
     load(shared_.k, shared_.k_turns, turn, keys, maps_.k, maps_.k_steps);
-    if (!withholds_values(turn, flags)) load_values(turn, previous_values_);
+    if constexpr (kMayWithholdValues) follow_votes(turn, flags);
+    if (!is_withholding()) load_values(turn, previous_values_);
     earlier_values_ = previous_values_;
     previous_values_ = values;
     if (flags.first()) ++strips_;
@@ -73,18 +74,20 @@ class Loader {
  private:
   TILEWISE_INLINE static bool is_issuer() { return !Variant::kPaged || is_elected(); }
 
-  // Skipped visits pass faster than L2 can bring both K and V. So in a run of them, a V waits here for a turn, until
-  // the warps have voted on its product. It comes late if one needs it, hence the wait for a run.
-  TILEWISE_INLINE bool withholds_values(u32 turn, VisitFlags flags) {
-    constexpr int kRun = 4;
-    if (!kTerms.skips || kMultipliesFloat8 || Variant::kPaged || turn < 2) return false;
+  // Skipped visits pass faster than L2 can bring both K and V. So in a run of them, each V is withheld for a turn,
+  // until the warps have voted on its product. It comes late if one needs it, which a short run would not repay.
+  static constexpr bool kMayWithholdValues = kTerms.skips && !kMultipliesFloat8 && !Variant::kPaged;
+  TILEWISE_INLINE bool is_withholding() const { return skipped_ >= 4; }
+
+  // Settles the last turn's V, if that was withheld.
+  TILEWISE_INLINE void follow_votes(u32 turn, VisitFlags flags) {
+    if (turn < 2) return;
     shared_.v_turns.wait_until_free(turn - 2 + Variant::kStages);  // each warp votes before it releases V
     bool is_skipped = true;
     for (auto& of_group : shared_.votes) is_skipped &= of_group[turn - 2].is_unanimous();
-    if (skipped_ >= kRun && is_skipped) shared_.v_turns.publish(turn - 1);
-    if (skipped_ >= kRun && !is_skipped) load_values(turn - 1, earlier_values_);
+    if (is_withholding() && is_skipped) shared_.v_turns.publish(turn - 1);
+    if (is_withholding() && !is_skipped) load_values(turn - 1, earlier_values_);
     skipped_ = is_skipped && !flags.first() ? skipped_ + 1 : 0;
-    return skipped_ >= kRun;
   }
 
   TILEWISE_INLINE void load_values(u32 turn, const auto& from) {
