@@ -4,6 +4,7 @@ PyTorch says what the GPU can run, so that a wrong refusal by the cuda back end 
 """
 
 import os
+import re
 
 import pytest
 import torch
@@ -24,6 +25,11 @@ def supported_families():
 def family_rank(item):
     """Where the test's family stands among the chosen ones."""
     return item.config.stash[_CHOSEN].index(_family_of(item))
+
+
+def name_without_family(item):
+    """The test's name as it is when only one family is chosen."""
+    return re.sub(rf"-{_family_of(item)}]$", "]", item.name) if len(item.config.stash[_CHOSEN]) > 1 else item.name
 
 
 def _family_of(item):

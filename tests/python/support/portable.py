@@ -9,7 +9,7 @@ import re
 import pytest
 
 import tilewise as tw
-from support.families import family_rank
+from support.families import family_rank, name_without_family
 from support.features import documented_refusals
 from support.targets import REFERENCE
 
@@ -91,7 +91,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         runs = True
         if (target := _portable_target(item)) is not None:
-            key, name = (target.backend, target.device), f"{item.path.name}::{item.name}"
+            key, name = (target.backend, target.device), f"{item.path.name}::{name_without_family(item)}"
             matches = {(key, pattern) for pattern in SUBSETS.get(key, ()) if re.match(pattern, name)}
             unused -= matches
             # They use none of the families of CUDA kernels.
