@@ -10,6 +10,7 @@ from support.oracle import assert_accurate, check
 from support.targets import FLEX, FLEX_ON_CPU, Size, differentiate, no_waiting, on
 from support.terms import random_terms
 from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewise as tw
 from tilewise._layout import BATCHED, Shape
@@ -150,6 +151,14 @@ def test_it_never_runs_uncompiled(compiled_by):
     compiled_by("eager")
     with torch.compiler.set_stance("force_eager"), pytest.raises(tw.UnsupportedError, match="turned off"):
         FLEX_ON_CPU.attend(*FLEX_ON_CPU.inputs(SIZE, 16)[:3])
+
+
+def test_a_dispatch_mode_is_refused_and_leaves_later_calls_alone(compiled_by):
+    compiled_by("eager")
+    q, k, v, *_ = FLEX_ON_CPU.inputs(SIZE, 16)
+    with FlopCounterMode(display=False), pytest.raises(tw.UnsupportedError, match="turned off"):
+        FLEX_ON_CPU.attend(q, k, v)
+    torch.testing.assert_close(FLEX_ON_CPU.attend(q, k, v)[0], tw.attention(q, k, v, backend="cpu"))
 
 
 @on(FLEX_ON_CPU, FLEX)

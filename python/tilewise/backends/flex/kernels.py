@@ -107,7 +107,11 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     from torch._dynamo import config
     from torch.fx.experimental import _config as shapes
+    from torch.utils._python_dispatch import any_torch_dispatch_mode_on_stack
 
+    # The compiler would skip the function, and from then on do so outside the mode too.
+    if any_torch_dispatch_mode_on_stack():
+        raise UnsupportedError("torch.compile is turned off under a dispatch mode, such as FlopCounterMode")
     # Past its limit the compiler would give up, and sizes that happen to be equal would be compiled as one.
     limits = config.patch(
         recompile_limit=_MOST_COMPILES, accumulated_recompile_limit=_MOST_COMPILES, specialize_float=True
